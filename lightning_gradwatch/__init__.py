@@ -1,0 +1,51 @@
+"""Find the parameters that do not learn, or that change when they should not, and the line that causes it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .callbacks import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
+    from .description import Description, describe
+    from .findings import Finding, GradWatchError, Location, Severity
+    from .measure.statistics import Stats
+    from .plain_loop import watch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Description",
+    "Finding",
+    "GradHealthMonitor",
+    "GradStatsMonitor",
+    "GradWatch",
+    "GradWatchError",
+    "Location",
+    "ParamChangeMonitor",
+    "Severity",
+    "Stats",
+    "describe",
+    "watch",
+]
+
+# Every Trainer imports this package through its entry point, so names load on first use.
+_HOMES = {
+    "callbacks": ("GradHealthMonitor", "GradStatsMonitor", "GradWatch", "ParamChangeMonitor"),
+    "description": ("Description", "describe"),
+    "findings": ("Finding", "GradWatchError", "Location", "Severity"),
+    "measure.statistics": ("Stats",),
+    "plain_loop": ("watch",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return import_module(".testing", __name__)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f".{home}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,126 @@
+"""What the watcher reports: findings, their severity and their place in the source."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Any
+
+
+class Severity(str, Enum):
+    """How bad a finding is. Each member equals its name as a string."""
+
+    NOTE = "note"
+    WARNING = "warning"
+    ERROR = "error"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def rank(self) -> int:
+        return ("note", "warning", "error").index(self.value)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of source code. Prints as `path:line`."""
+
+    path: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+    @property
+    def short(self) -> str:
+        """`path:line`, relative to the working directory or the installed package where that is possible."""
+        path = self.path.rpartition("-packages" + os.sep)[2]
+        return f"{path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)}:{self.line}"
+
+    def render(self, lead: str) -> list[str]:
+        lines = [f"  {lead} {self.short}" + (f" in {self.function}" if self.function else "")]
+        if self.source:
+            lines.append(f"  {self.line:>3} | {self.source}")
+        return lines
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of trouble, with every parameter that it touches."""
+
+    check: str
+    severity: Severity
+    params: tuple[str, ...]
+    step: int
+    message: str
+    cause: str
+    help: str
+    location: Location | None = None
+    user_location: Location | None = None
+    resolved_at: int | None = None
+    accept: tuple[str, ...] = ()
+    """The `ignore` entries that would silence this finding."""
+
+    @property
+    def headline(self) -> str:
+        return f"{self.severity}[{self.check}]: {self.message}"
+
+    def __str__(self) -> str:
+        lines = [self.headline]
+        if self.location:
+            lines += self.location.render("-->")
+        if self.user_location and self.user_location != self.location:
+            lines += self.user_location.render("called from")
+        lines += [f"  cause: {self.cause}", f"  help: {self.help}"]
+        if self.accept:
+            lines.append(f"  to accept this: {self.accept_hint}")
+        if self.resolved_at is not None:
+            lines.append(f"  resolved at step {self.resolved_at}")
+        return "\n".join(lines)
+
+    @property
+    def accept_hint(self) -> str:
+        return f"GradWatch(ignore={json.dumps(self.accept, ensure_ascii=False)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain data, as `report.json` and checkpoints hold them."""
+        return {**asdict(self), "severity": self.severity.value, "params": [*self.params], "accept": [*self.accept]}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Finding:
+        """The inverse of `to_dict`."""
+        places = {key: Location(**data[key]) if data[key] else None for key in ("location", "user_location")}
+        return cls(
+            check=str(data["check"]),
+            severity=Severity(data["severity"]),
+            params=tuple(data["params"]),
+            step=int(data["step"]),
+            message=str(data["message"]),
+            cause=str(data["cause"]),
+            help=str(data["help"]),
+            location=places["location"],
+            user_location=places["user_location"],
+            resolved_at=None if data["resolved_at"] is None else int(data["resolved_at"]),
+            accept=tuple(data["accept"]),
+        )
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (finding.resolved_at is not None, -finding.severity.rank, finding.step))
+
+
+class GradWatchError(RuntimeError):
+    """Raised in strict mode. `findings` holds what stopped the run."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = worst_first(findings)
+        super().__init__("strict mode stopped the run\n\n" + "\n\n".join(map(str, self.findings)))
+
+    def __reduce__(self) -> tuple[type[GradWatchError], tuple[list[Finding]]]:
+        return type(self), (self.findings,)

@@ -1,0 +1,135 @@
+"""Follows each gradient from the backward pass that makes it to the step that uses it and the call that clears it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from .blocks import Floats, Ints, Mask
+from .inventory import Inventory
+from .reader import norms_or_none
+
+_MOST_PASSES = 16
+
+
+@dataclass
+class Fates:
+    """What became of the gradients during one batch."""
+
+    received: Mask
+    discarded: Mask
+    """Cleared before a later backward pass, with no step having used that pass."""
+    dropped: Mask
+    """Gone by the time of its own optimizer's step."""
+    used: Mask
+    piled: Mask
+    """Used by a step although an earlier step had already used part of it."""
+    leftover: Mask
+    """Used by a step although part of it came from another optimizer's loss."""
+    twice: Mask
+    passes: int = 0
+    waiting: bool = False
+    """Some gradient is still to be used or cleared."""
+    fruitless: bool = False
+    """A backward pass gave no parameter a gradient."""
+
+
+class Lifetime:
+    """Works on an unbroken run of audited batches, and starts afresh after any other batch."""
+
+    def __init__(self, inventory: Inventory, just_stepped: Mask) -> None:
+        self._inventory = inventory
+        self.size = len(inventory.table)
+        self._norms: Floats = np.full(self.size, np.nan)
+        self._grads: list[weakref.ref[Tensor] | None] = [None] * self.size
+        self._passes: list[Mask] = []
+        self._spent = just_stepped
+        self._fresh, self._lost, self._foreign, self._mixed, self._added, self._stepped = np.zeros((6, self.size), bool)
+        self.fates = self._no_fates()
+
+    def next_batch(self) -> Fates:
+        fates, self.fates = self.fates, self._no_fates()
+        fates.waiting = any(touched.any() for touched in self._passes)
+        self._stepped[:] = False
+        return fates
+
+    def is_unused(self, slot: int) -> bool:
+        return slot < self.size and bool(self._fresh[slot])
+
+    def before_backward(self) -> None:
+        before, same = self._read()
+        untouched = (same & (self._norms == before)) | np.isnan(before)
+        self._spent &= untouched
+        self._foreign &= untouched
+        self.fates.discarded |= self._forget(self._norms <= 0)
+
+    def after_backward(self, optimized: Mask, owner: Ints) -> None:
+        before, same = self._read()
+        touched = (self._norms > 0) & ((self._norms != before) | ~same)
+        self.fates.passes += 1
+        self.fates.received |= touched
+        self.fates.fruitless |= not (self._norms >= 0)[(self._norms != before) | ~same].any()
+        self._added |= touched
+        self._stepped &= ~touched
+        if len(set(owner[touched & optimized].tolist())) == 1:
+            self._mixed |= self._foreign & touched
+        if np.isfinite(self._norms).all():  # dropping a batch that overflowed is no fault
+            self._fresh |= touched
+            self._lost &= ~touched
+            self._passes = [*self._passes[-_MOST_PASSES:], touched & optimized]
+        else:
+            self._forget(~np.zeros(self.size, bool))
+
+    def before_step(self, slots: Ints, norms: Floats, *, backward_seen: bool) -> None:
+        own, gone, same = np.zeros((3, self.size), bool)
+        own[slots] = True
+        gone[slots] = norms <= 0
+        for slot in slots.tolist():
+            tensor, known = self._inventory.tensors[slot], self._grads[slot]
+            same[slot] = tensor is not None and known is not None and known() is tensor.grad
+        latest = self._passes[-1].copy() if self._passes else self._fresh & False
+        self._forget(gone)
+        unchanged = same.copy()
+        unchanged[slots] &= np.isclose(norms, self._norms[slots], rtol=1e-4, atol=0)
+
+        fates, present = self.fates, own & ~gone
+        fates.dropped |= gone & (latest | self._lost)
+        fates.used |= present
+        fates.twice |= present & self._stepped & unchanged
+        fates.piled |= present & self._spent & ~self._stepped & ((self._added & same & backward_seen) | unchanged)
+        fates.leftover |= present & self._mixed & same
+
+        served = [touched for touched in self._passes if (touched & present).any()]
+        self._passes = [touched for touched in self._passes if not (touched & present).any()]
+        for touched in served:
+            self._foreign |= touched
+        for state in (self._fresh, self._lost, self._foreign, self._mixed, self._added):
+            state[own] = False
+        self._spent[own] = self._stepped[own] = present[own]
+
+    def after_step(self) -> None:
+        self._read()
+
+    def _forget(self, gone: Mask) -> Mask:
+        """Returns the gradients among `gone` that no step had used."""
+        owed = np.logical_or.reduce([*self._passes, gone & False]) & gone
+        self._lost |= owed
+        for state in (*self._passes, self._fresh, self._spent, self._foreign, self._mixed, self._stepped):
+            state[gone] = False
+        lost: Mask = owed
+        return lost
+
+    def _read(self) -> tuple[Floats, Mask]:
+        """Update the norms. Returns the earlier ones, and which gradients are still the same object."""
+        tensors = self._inventory.tensors[: self.size]
+        grads = [None if tensor is None or not tensor.is_leaf else tensor.grad for tensor in tensors]
+        same = np.array([(known and known()) is grad for known, grad in zip(self._grads, grads, strict=True)], bool)
+        self._grads = [None if grad is None else weakref.ref(grad) for grad in grads]
+        before, self._norms = self._norms, norms_or_none(grads)
+        return before, same
+
+    def _no_fates(self) -> Fates:
+        return Fates(*np.zeros((7, self.size), bool))

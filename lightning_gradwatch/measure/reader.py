@@ -1,0 +1,177 @@
+"""Reads the gradients of one optimizer on every step, doing as little as it can while nothing changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .blocks import Floats, Ints, Mask
+from .inventory import Inventory
+from .norms import are_plain, fused_norms, plain_norms
+from .statistics import exact_norms
+from .track import NONE, Track
+
+grad_of = attrgetter("grad")
+version_of = attrgetter("_version")
+
+
+def norms_or_none(grads: Sequence[Tensor | None]) -> Floats:
+    norms = np.full(len(grads), NONE)
+    present = [grad is not None for grad in grads]
+    if any(present):
+        norms[present] = fused_norms([grad for grad in grads if grad is not None])
+    return norms
+
+
+class Reader:
+    def __init__(self, optimizer: Optimizer, inventory: Inventory) -> None:
+        self.optimizer = optimizer
+        self.track = Track(inventory.table, type(optimizer).__name__)
+        self.tensors: list[Tensor] = []
+        self.repeated: list[int] = []
+        """The parameters that the optimizer lists more than once."""
+        self.norms: list[float] | None = None
+        """Of the gradients that are not None, from `measure` until the step uses them."""
+        self.total = 0.0
+        self.usual = False
+        """The same gradients are None and zero as on the last step, and all are finite."""
+        self.stepping = False
+        self.unaudited = True
+        """It has stepped since the weights were last fingerprinted."""
+        self.versions: list[int] | None = None
+        self._inventory = inventory
+        self._held: list[int] = []
+        self._rates: list[Any] = []
+        self._kinds: list[type] = []
+        self._present: list[bool] = []
+        self._zeros: list[int] = []
+        self._norms_of: Callable[[Sequence[Tensor]], list[float]] = _any_norms
+        self._settled = False
+        self._edited: Mask = np.zeros(0, bool)
+        self.rebuild()
+
+    def held(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def holds_the_same(self) -> bool:
+        return list(map(id, self.held())) == self._held
+
+    def rebuild(self) -> None:
+        inventory, track = self._inventory, self.track
+        track.fold()
+        held = self.held()
+        self._held = list(map(id, held))
+        listed = [slot for param in held if (slot := inventory.slots.get(id(param), -1)) >= 0]
+        slots = [slot for slot in dict.fromkeys(listed) if inventory.table.exists[slot]]
+        self.repeated = np.flatnonzero(np.bincount(listed) > 1).tolist() if listed else []
+        self.tensors = [tensor for slot in slots if (tensor := inventory.tensors[slot]) is not None]
+        track.slots = np.array(slots, np.int64)
+        track.holds_others = any(id(param) not in inventory.slots and param.requires_grad for param in held)
+        track.groups = [
+            np.array([inventory.slots[id(p)] for p in group["params"] if id(p) in inventory.slots], np.int64)
+            for group in self.optimizer.param_groups
+        ]
+        self._edited = np.zeros(len(slots), bool)
+        self.norms = self.versions = None
+        self._kinds, self._settled = [], False
+
+    def unsettle(self) -> None:
+        """Make the next step take the thorough route."""
+        self._settled = self.usual = False
+
+    def measure(self) -> None:
+        grads = list(map(grad_of, self.tensors))
+        kinds = list(map(type, grads))
+        self.usual = self._settled
+        if kinds != self._kinds or not self._settled:
+            self._arrange(grads, kinds)
+        if self._gaps:
+            grads = list(compress(grads, self._present))
+        try:
+            norms = self._norms_of(grads)
+        except RuntimeError:  # a gradient has changed its layout or device
+            norms = _any_norms(grads)
+            self.usual = False
+        self.norms, self.total = norms, math.hypot(*norms)
+        zeros = [position for position, norm in enumerate(norms) if not norm] if 0.0 in norms else []
+        if zeros != self._zeros or not self.total < math.inf:
+            self._zeros, self.usual = zeros, False
+        elif self._too_small:
+            for position, norm in self._too_small.items():
+                norms[position] = norm
+
+    def adopt(self, norms: Floats) -> None:
+        """Take norms that were measured in another way, in place of `measure`."""
+        grads = list(map(grad_of, self.tensors))
+        self._arrange(grads, list(map(type, grads)))
+        self.norms = norms[self._present].tolist()
+        self.total = math.hypot(*self.norms)
+        self._zeros = [position for position, norm in enumerate(self.norms) if not norm]
+
+    def still_usual(self) -> bool:
+        """Whether, just before the update, there is nothing to look at more closely. Costs no device work."""
+        return self.usual and list(map(type, map(grad_of, self.tensors))) == self._kinds
+
+    def rates_cross_zero(self) -> bool:
+        """Whether a learning rate has become zero or stopped being so, or a group has been added."""
+        resting = [type(rate := group.get("lr")) is not Tensor and rate == 0 for group in self.optimizer.param_groups]
+        changed, self._rates = resting != self._rates, resting
+        return changed
+
+    def measured(self) -> Floats:
+        norms = np.full(len(self.tensors), NONE)
+        norms[self._present] = self.norms
+        return norms
+
+    def confirm(self, *, everything: bool) -> tuple[Floats, Floats]:
+        """Read suspicious gradients again as the update gets them, after the module's own hooks.
+
+        Returns the norms as first measured, and those same norms corrected by what was found.
+        """
+        seen = self.measured()
+        grads = list(map(grad_of, self.tensors))
+        gone = np.array([grad is None for grad in grads], bool)
+        doubtful = ~gone & ~((seen > 0) & (seen < math.inf))
+        used = np.where(gone, NONE, seen)
+        if (again := ~gone & ~doubtful & (self._edited | everything)).any():
+            now = norms_or_none(list(compress(grads, again)))
+            doubtful[again] = ~((now > 0) & (now < math.inf))
+        if doubtful.any():
+            used[doubtful] = exact_norms(list(compress(grads, doubtful)))
+        # A float32 norm of zero can hide values that are merely tiny; while it stays zero, so do they.
+        tiny = (seen == 0) & (used > 0) & (used < 1e-18)
+        positions = np.cumsum(self._present) - 1
+        self._too_small = dict(zip(positions[tiny].tolist(), used[tiny].tolist(), strict=True))
+        self._edited = (np.sign(seen) != np.sign(used)) & ~tiny
+        self._settled = not self._edited.any() and bool(np.isfinite(seen).all())
+        return seen, used
+
+    def written_since_step(self) -> Ints:
+        """The parameters written in place since the last update, as far as version counters tell."""
+        versions = list(map(version_of, self.tensors))
+        if self.versions is None or versions == self.versions:
+            return _NO_SLOTS
+        slots: Ints = self.track.slots[np.array(versions) != self.versions]
+        return slots
+
+    def _arrange(self, grads: list[Tensor | None], kinds: list[type]) -> None:
+        self._kinds, self.usual = kinds, False
+        self._present = [grad is not None for grad in grads]
+        self._gaps = not all(self._present)
+        self._too_small: dict[int, float] = {}
+        self._norms_of = plain_norms if are_plain([grad for grad in grads if grad is not None]) else _any_norms
+
+
+_NO_SLOTS: Ints = np.zeros(0, np.int64)
+
+
+def _any_norms(grads: Sequence[Tensor]) -> list[float]:
+    norms: list[float] = fused_norms(grads).tolist()
+    return norms

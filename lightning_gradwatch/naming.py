@@ -1,0 +1,85 @@
+"""Short names for sets of parameters: the modules that they fill, and the layer groups that are logged."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
+
+
+def unwrapped(name: str) -> str:
+    """A name as the user wrote it, without the levels that wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def lineage(name: str) -> Iterator[str]:
+    """Yield `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    end = name.find(".")
+    while end >= 0:
+        yield name[:end]
+        end = name.find(".", end + 1)
+    yield name
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def listing(names: Sequence[str], most: int = 3) -> str:
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+class NameTree:
+    """Finds the fewest modules that hold exactly some of a model's parameters."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._sizes = Counter(prefix for name in names for prefix in lineage(name))
+
+    def cover(self, names: Sequence[str]) -> list[str]:
+        chosen = Counter(prefix for name in names for prefix in lineage(name))
+        whole = (next((p for p in lineage(name) if chosen[p] >= self._sizes[p] > 0), name) for name in names)
+        return list(dict.fromkeys(whole))
+
+
+def layer_groups(names: Sequence[str], most: int) -> dict[str, list[int]]:
+    """Split parameters into at most `most` groups of neighbouring layers, as fine and as even as the limit allows."""
+    layers: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        layers.setdefault(owner(name) or name, []).append(index)
+    if len(layers) <= most:
+        return layers
+
+    def children(path: str, members: list[int]) -> list[tuple[str, list[int]]]:
+        below: dict[str, list[int]] = {}
+        for index in members:
+            layer = owner(names[index]) or names[index]
+            below.setdefault(next((p for p in lineage(layer) if len(p) > len(path)), path), []).append(index)
+        if len(below) == 1 and path not in below:
+            return children(*below.popitem())
+        return list(below.items())
+
+    # Each group is a run of sibling modules. Splitting the largest one again and again evens them out.
+    done = []
+    waiting = [(-len(names), 0, children("", list(range(len(names)))))]
+    while waiting and len(waiting) + len(done) < most:
+        _, _, run = heapq.heappop(waiting)
+        parts = children(*run[0]) if len(run) == 1 else run
+        if len(parts) == 1:
+            done.append(run)
+            continue
+        for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]):
+            heapq.heappush(waiting, (-sum(len(members) for _, members in half), half[0][1][0], half))
+    groups: dict[str, list[int]] = {}
+    for run in sorted([*done, *(run for _, _, run in waiting)], key=lambda run: run[0][1][0]):
+        first, last = run[0][0], run[-1][0]
+        label = first if len(run) == 1 else f"{first}-{last.rpartition('.')[2]}"
+        groups.setdefault(label, []).extend(index for _, members in run for index in members)
+    return groups

@@ -1,0 +1,92 @@
+"""What the measurements hand to the checks: numbers and plain facts about one batch and the history before it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from .measure.blocks import Mask
+from .measure.lifetime import Fates
+from .measure.moves import Moves
+from .measure.strays import Stray
+from .measure.table import ParamTable
+from .measure.track import Surge, Track
+from .measure.units import Idle
+from .trace.facts import Trace
+
+
+@dataclass
+class LossHistory:
+    """The loss on the audited steps."""
+
+    first: float = math.nan
+    latest: float = math.nan
+
+    def add(self, value: float) -> None:
+        if math.isfinite(value):
+            self.first = self.first if abs(self.first) > 0 else value
+            self.latest = value
+
+    def fell_by(self, factor: float) -> bool:
+        return self.first - self.latest >= abs(self.first) * (1 - 1 / factor) > 0
+
+
+class Outcome(Enum):
+    """What became of a non-finite gradient."""
+
+    APPLIED = auto()
+    CLEANED = auto()
+    SKIPPED = auto()
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    outcome: Outcome
+    params: Mask
+    track: Track
+    bad_weights: Mask | None = None
+    """Weights that were non-finite already."""
+    scale: float | None = None
+    trace: Trace | None = None
+    """Of this batch or of its replay."""
+    untraced_because: str = ""
+
+
+@dataclass
+class StepRecord:
+    step: int
+    params: ParamTable
+    tracks: Sequence[Track]
+    loss: LossHistory
+    batches: int = 0
+    """The steps of this fit so far."""
+    final: bool = False
+    audited: bool = False
+    starts_epoch: bool = False
+    clipped: bool = False
+    trace: Trace | None = None
+    untraceable: str = ""
+    """Why no trace can be had, and how to get one; empty if one can."""
+    nonfinite: NonFinite | None = None
+    surges: list[tuple[Track, Surge]] = field(default_factory=list)
+    fates: Fates | None = None
+    moves: Moves | None = None
+    touched: Mask | None = None
+    """Written in place outside a step, according to version counters."""
+    listed_twice: list[int] = field(default_factory=list)
+    idle_units: dict[int, Idle] = field(default_factory=dict)
+    lively: set[int] = field(default_factory=set)
+    strays: list[Stray] | None = None
+    loose_gradient: Mask | None = None
+    """Has a gradient that no observed step has used."""
+    graphless_loss: bool = False
+    fatal_unused: Mask | None = None
+    """Has no gradient although DDP waits for one."""
+    mismatch: Mask | None = None
+    unreduced: Mask | None = None
+    """DDP does not average its gradient."""
+    hidden: str = ""
+    """What this setup keeps out of sight."""
+    twins: Callable[[Sequence[int]], dict[int, int]] = lambda slots: {}

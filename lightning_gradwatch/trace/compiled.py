@@ -1,0 +1,69 @@
+"""Tells whether a model runs compiled code, which the tracer must stay out of."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from .frames import is_users
+
+
+def runs_compiled_code(model: nn.Module, callers: Iterable[Any] = ()) -> bool:
+    """Look through the modules, their attributes, and all that the user's methods and functions refer to by name."""
+    modules = list(model.modules())
+    if any(vars(module).get("_compiled_call_impl") or vars(module).get("_compiler_ctx") for module in modules):
+        return True
+    waiting: list[Any] = [*callers, *{type(module) for module in modules}]
+    waiting += [value for module in modules for value in vars(module).values() if callable(value)]
+    waiting += [module for module in modules if _is_compiled(module)]
+    seen: dict[int, Any] = {}
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if _is_compiled(value):
+            return True
+        waiting += _referents(value)
+    return False
+
+
+def _is_compiled(value: Any) -> bool:
+    if isinstance(value, nn.Module):
+        return "_orig_mod" in value._modules
+    marks = vars(value) if isinstance(value, FunctionType) else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def _referents(value: Any) -> Iterator[Any]:
+    if isinstance(value, type):
+        for base in value.__mro__:
+            if not base.__module__.startswith(("torch.", "builtins", "lightning.", "pytorch_lightning.")):
+                yield from vars(base).values()
+    elif inspect.ismethod(value) or isinstance(value, (staticmethod, classmethod)):
+        yield value.__func__
+    elif isinstance(value, FunctionType):
+        if "__wrapped__" in vars(value):
+            yield vars(value)["__wrapped__"]
+        if is_users(value.__code__):
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):  # an empty cell
+                    yield cell.cell_contents
+            yield from named_by(value.__code__, value.__globals__)
+
+
+def named_by(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    """The values in `scope`, and in its Python modules, that a piece of code mentions."""
+    for name in code.co_names:
+        found = scope.get(name)
+        yield found
+        if isinstance(found, ModuleType):
+            yield from (vars(found).get(attribute) for attribute in code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from named_by(constant, scope)

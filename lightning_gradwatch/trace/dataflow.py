@@ -1,0 +1,191 @@
+"""Follows values through the calls of a traced step, in and out of the autograd graph and through shared storage."""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .extents import Extents, is_ordinary
+from .facts import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
+
+_MOST_ORIGINS = 4
+
+
+@dataclass(slots=True)
+class _Storage:
+    pin: StorageWeakRef  # keeps the address from being reused, but not the memory
+    writer: int = -1
+    slots: tuple[int, ...] = ()
+    first_holder: int = -1
+
+
+class Dataflow:
+    """Knows which operation made each tensor."""
+
+    def __init__(self, trace: Trace, tensors: Sequence[Tensor | None], learns: Callable[[int], bool]) -> None:
+        self.ops = trace.ops
+        self.extents = Extents()
+        self._reads = trace.reads
+        self._tensors = list(tensors)
+        self._learns = learns
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(tensors) if tensor is not None}
+        self._makers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._storages: dict[int, _Storage] = {}
+        self._last_write: dict[int, int] = {}
+        self._node_ends: list[int] = []
+        self._node_spans: list[tuple[int, int]] = []
+        for slot in self._slots.values():
+            self.locate(slot)
+
+    def slot_of(self, tensor: Tensor) -> int:
+        return self._slots.get(id(tensor), -1)
+
+    def locate(self, slot: int) -> None:
+        """Note which storage a parameter lives in."""
+        tensor = self._tensors[slot]
+        if tensor is not None and (storage := self._storage(tensor)) and slot not in storage.slots:
+            storage.slots += (slot,)
+
+    def add(self, op: Op) -> int:
+        origin = op.origin
+        for source in (self.ops[index] for index in op.inputs):
+            op.sources |= source.sources
+            origin = None if origin is None or source.origin is None else origin | source.origin
+        op.origin = origin if origin is not None and len(origin) <= _MOST_ORIGINS else None
+        self.ops.append(op)
+        return len(self.ops) - 1
+
+    def bind(self, tensor: Tensor, op: int, *, written: bool = False) -> None:
+        if id(tensor) not in self._slots:
+            self._makers[id(tensor)] = weakref.ref(tensor), op
+        if storage := self._storage(tensor):
+            if written:
+                storage.writer = op
+            if storage.first_holder < 0:
+                storage.first_holder = op
+
+    def note_write(self, slot: int, op: int) -> None:
+        self._last_write[slot] = op
+
+    def overlapped(self, tensor: Tensor) -> list[tuple[int, bool]]:
+        """The parameters that share memory with a tensor, and whether it covers each of them whole."""
+        if (slot := self.slot_of(tensor)) >= 0:
+            self.locate(slot)
+        storage = self._storage(tensor)
+        if storage is None or not storage.slots:
+            return []
+        start = tensor.data_ptr()
+        end = start + tensor.numel() * tensor.element_size()
+        found = []
+        for slot in storage.slots:
+            param = self._tensors[slot]
+            if param is not None and start < param.data_ptr() + param.nbytes and param.data_ptr() < end:
+                found.append((slot, tensor.numel() >= param.numel()))
+        return found
+
+    def value_of(self, tensor: Tensor) -> int:
+        """The operation whose result this tensor now holds."""
+        if (slot := self.slot_of(tensor)) >= 0:
+            return self._parameter(slot, tensor)
+        storage = self._storage(tensor)
+        known, index = self._makers.get(id(tensor), (None, -1))
+        if known is None or known() is not tensor:
+            index = self._stranger(tensor, storage)
+        elif self.ops[index].sealed and not _inside_function():
+            index = self._unsealed(tensor, index)
+        elif storage and storage.writer > index:
+            index = self.add(self._describe(Op("alias", self.ops[storage.writer].where), tensor, index, storage.writer))
+        else:
+            return index
+        self.bind(tensor, index)
+        return index
+
+    def gradient(self, tensor: Tensor, slot: int) -> None:
+        """Mark a tensor as the `.grad` of a parameter, or of something else if `slot` is -1."""
+        self.bind(tensor, self.add(Op(GRADIENT, slot=slot, sources=Source.GRADIENT.value)))
+
+    def note_nodes(self, first: int, op: int) -> None:
+        """Credit the autograd nodes made since sequence number `first` to an operation."""
+        end = next_node()
+        if end > first:
+            self._node_ends.append(end)
+            self._node_spans.append((first, op))
+
+    def op_of_node(self, node: Any) -> int:
+        number = node._sequence_nr()
+        position = bisect_right(self._node_ends, number)
+        if position < len(self._node_spans) and self._node_spans[position][0] <= number:
+            return self._node_spans[position][1]
+        return int(node.metadata.get(id(self), -1))
+
+    def _parameter(self, slot: int, tensor: Tensor) -> int:
+        reads = self._reads.setdefault(slot, [])
+        write = self._last_write.get(slot, -1)
+        if reads and reads[-1] > write and self.ops[reads[-1]].live == tensor.requires_grad:
+            return reads[-1]
+        op = Op(PARAMETER, slot=slot, origin=frozenset([slot] if write < 0 else []))
+        reads.append(self.add(self._describe(op, tensor, *[write] * (write >= 0))))
+        # A frozen teacher that follows a student is no more learned for it.
+        op.sources = op.sources & ~Source.LEARNED.value | (Source.LEARNED.value * (self._learns(slot) and op.live))
+        return reads[-1]
+
+    def _stranger(self, tensor: Tensor, storage: _Storage | None) -> int:
+        """A tensor that no recorded call returned: data, older state, or a new wrapper around a known storage."""
+        if storage and storage.slots:
+            params = (self._tensors[slot] for slot, _ in self.overlapped(tensor))
+            inputs = [self.value_of(param) for param in params if param is not None]
+        else:
+            inputs = [max(storage.first_holder, storage.writer)] if storage and storage.first_holder >= 0 else []
+        if not inputs:
+            op = self._describe(Op(OUTSIDE, sources=Source.OUTSIDE.value), tensor)
+            op.imported = storage is not None and tensor.is_cpu and not tensor.untyped_storage().resizable()
+            return self.add(op)
+        maker = self.ops[inputs[0]]
+        op = self._describe(Op("alias", maker.where), tensor, *inputs)
+        if tensor.grad_fn is None:
+            op.name, op.cut = type(tensor).__name__ if tensor.requires_grad else "alias", maker.live
+        elif maker.sealed:
+            return self._unsealed(tensor, inputs[0])
+        return self.add(op)
+
+    def _unsealed(self, tensor: Tensor, inner: int) -> int:
+        """The result of a custom autograd Function, which has a graph only after the Function has returned."""
+        node = tensor.grad_fn
+        name = "custom Function" if node is None else node.name().removesuffix("Backward")
+        op = self._describe(Op(name, self.ops[inner].sealed or self.ops[inner].where), tensor, inner)
+        op.cut = node is None
+        index = self.add(op)
+        if node is not None:
+            node.metadata[id(self)] = index
+        return index
+
+    def _describe(self, op: Op, tensor: Tensor, *inputs: int) -> Op:
+        op.inputs, op.live = inputs, tensor.requires_grad
+        if is_ordinary(tensor):
+            op.shape, op.floating = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
+            self.extents.measure(op.extent, [tensor])
+        return op
+
+    def _storage(self, tensor: Tensor) -> _Storage | None:
+        if not is_ordinary(tensor) or tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._storages:
+            self._storages[storage._cdata] = _Storage(StorageWeakRef(storage))
+        return self._storages[storage._cdata]
+
+
+def next_node() -> int:
+    """The sequence number that the next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def _inside_function() -> bool:
+    return not torch._C._is_fwd_grad_enabled()

@@ -1,0 +1,190 @@
+"""What a trace holds. There are no tensors here, so a trace keeps no activations alive."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntFlag, auto
+from typing import Any
+
+from .frames import NOWHERE, Where
+
+PARAMETER, OUTSIDE, GRADIENT = "<parameter>", "<outside>", "<gradient>"
+"""The names of the operations that stand for values which the step did not compute."""
+
+_PRODUCT = re.compile(r"mul|mm|mv|dot|conv|div|norm|linear|rnn|lerp|attention", re.IGNORECASE)
+_BOUND = re.compile(r"_*(clamp|clip|hardtanh|relu|min|max|fmin|fmax|threshold)")
+
+
+class Source(IntFlag):
+    """What went into a value."""
+
+    NOTHING = 0
+    LEARNED = auto()
+    OUTSIDE = auto()
+    GRADIENT = auto()
+    RANDOM = auto()
+    BOUND = auto()
+
+
+def is_bound(name: str) -> bool:
+    """Whether an operation holds its input within limits."""
+    return _BOUND.match(name) is not None
+
+
+@dataclass(slots=True)
+class Extent:
+    """The range of a tensor's values and the share that is not zero."""
+
+    low: float = 0.0
+    high: float = 0.0
+    filled: float = 0.0
+    known: bool = False
+
+    @property
+    def size(self) -> float:
+        return math.nan if self.has_nan else max(abs(self.low), abs(self.high))
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.low) or math.isnan(self.high)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    @property
+    def zero(self) -> bool:
+        return self.known and self.low == self.high == 0
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """Stands for a tensor argument of a recorded call."""
+
+    op: int
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass(slots=True)
+class Op:
+    """A call to torch and its result."""
+
+    name: str
+    where: Where = NOWHERE
+    inputs: tuple[int, ...] = ()
+    live: bool = False
+    """The result requires a gradient."""
+    cut: bool = False
+    """An input required a gradient and the result does not."""
+    exported: bool = False
+    """The result is a Python or NumPy value."""
+    imported: bool = False
+    """The result was made from Python or NumPy values."""
+    floating: bool = True
+    grad_off: Where | None = None
+    """Where gradients were switched off, if they were."""
+    sealed: Where | None = None
+    """Where the custom autograd Function that ran it was applied."""
+    slot: int = -1
+    shape: tuple[int, ...] = ()
+    extent: Extent = field(default_factory=Extent)
+    numbers: tuple[float, ...] = ()
+    """The Python numbers among its arguments, or the one that it exported."""
+    sources: int = 0
+    origin: frozenset[int] | None = frozenset()
+    """The parameters that went into it, or None if there are many."""
+    call: tuple[Callable[..., Any], Any, Any] | None = None
+
+    @property
+    def label(self) -> str:
+        return f"`{self.name.strip('_') if self.name.startswith('__') else self.name}`"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(slots=True)
+class Node:
+    """A node of the autograd graph and the gradients that passed through it."""
+
+    name: str
+    op: int = -1
+    slot: int = -1
+    """The parameter, if the node is a leaf."""
+    got: Extent = field(default_factory=Extent)
+    edges: list[tuple[int, Extent]] = field(default_factory=list)
+    """The nodes that it feeds, with what it sent to each. Unknown means that it sent None."""
+    senders: list[tuple[int, Extent]] = field(default_factory=list)
+
+    @property
+    def is_product(self) -> bool:
+        return _PRODUCT.search(self.name) is not None
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call to `backward`. Every node comes after all that send to it."""
+
+    losses: tuple[int, ...]
+    nodes: list[Node] = field(default_factory=list)
+    leaves: dict[int, int] = field(default_factory=dict)
+    """The node of each parameter that the graph reaches."""
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """A write to a parameter or buffer."""
+
+    op: Op
+    whole: bool
+    replaces: bool
+    """It discards the value that was there."""
+    onto_itself: bool
+    hidden: bool
+    """A side effect of an operation that does not look like a write."""
+    guarded: bool
+    """Made with gradients off or through `.data`, as deliberate updates are."""
+    by_optimizer: bool
+    after_step: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    """The line that dropped a gradient or filled it with zeros."""
+
+    where: Where
+    zero_fill: bool
+    unused: bool
+    """No optimizer had used the gradient yet."""
+
+
+@dataclass(eq=False)
+class Trace:
+    ops: list[Op] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    pass_of: dict[int, int] = field(default_factory=dict)
+    """For each parameter that was stepped, the last pass before that step, or -1."""
+    reads: dict[int, list[int]] = field(default_factory=dict)
+    """For each parameter that was used, the operations that stand for it."""
+    called: set[int] = field(default_factory=set)
+    """The parameters whose own module was called."""
+    writes: dict[int, list[Write]] = field(default_factory=dict)
+    clears: dict[int, list[Clear]] = field(default_factory=dict)
+    frozen_at: dict[int, Where] = field(default_factory=dict)
+    gradients_used: bool = False
+    """The user's code computed something from a `.grad`."""
+    complete: bool = True
+    """False if some of the step ran out of the tracer's sight."""
+
+    def own_pass(self, slot: int) -> Pass | None:
+        """The backward pass that a parameter's optimizer step followed."""
+        position = self.pass_of.get(slot, len(self.passes) - 1)
+        return self.passes[position] if position >= 0 else None
+
+    def op_of(self, node: Node) -> Op | None:
+        return self.ops[node.op] if node.op >= 0 else None

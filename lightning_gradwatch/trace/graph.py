@@ -1,0 +1,103 @@
+"""Walks the autograd graph, and records the gradients that pass through its nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .extents import Extents
+from .facts import Extent, Node, Pass
+
+
+def ordered_nodes(roots: Iterable[Tensor]) -> list[Any]:
+    """Every node behind these tensors, each after all that send to it."""
+    starts = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
+    senders: Counter[Any] = Counter()
+    seen, stack = set(starts), list(starts)
+    while stack:
+        for child, _ in stack.pop().next_functions:
+            if child is not None:
+                senders[child] += 1
+                if child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+    ordered = [node for node in starts if not senders[node]]
+    for node in ordered:
+        for child, _ in node.next_functions:
+            if child is not None:
+                senders[child] -= 1
+                if not senders[child]:
+                    ordered.append(child)
+    return ordered
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    leaf: Tensor | None = node.variable if type(node).__name__ == "AccumulateGrad" else None
+    return leaf
+
+
+def leaves(roots: Iterable[Tensor]) -> list[Tensor]:
+    return [leaf for node in ordered_nodes(roots) if (leaf := leaf_of(node)) is not None]
+
+
+def outline(loss: Tensor) -> tuple[type, ...]:
+    """The kinds of the last few nodes of a loss. They change when a term is added."""
+    node = loss.grad_fn
+    if node is None:
+        return ()
+    kinds: list[type] = [type(node)]
+    for child, _ in node.next_functions[:4]:
+        kinds.append(type(child))
+        if child is not None:
+            kinds += [type(below) for below, _ in child.next_functions[:4]]
+    return tuple(kinds)
+
+
+@contextmanager
+def recording(
+    backward: Pass,
+    roots: Iterable[Tensor],
+    op_of: Callable[[Any], int],
+    slot_of: Callable[[Tensor], int],
+    on_error: Callable[[Exception], None],
+) -> Iterator[None]:
+    """Fill `backward` with what flows through the graph while the block runs."""
+    graph = ordered_nodes(roots)
+    position = {node: index for index, node in enumerate(graph)}
+    backward.nodes = nodes = [Node(node.name()) for node in graph]
+    extents = Extents()
+
+    def observe(record: Node, sent_at: list[int], sent: Any, got: Any) -> None:
+        try:
+            with torch.no_grad():
+                extents.measure(record.got, got, count=True)
+                for (target, extent), index in zip(record.edges, sent_at, strict=True):
+                    extents.measure(extent, [sent[index]], count=nodes[target].slot < 0)
+        except Exception as error:
+            on_error(error)
+
+    handles = []
+    try:
+        for index, (node, record) in enumerate(zip(graph, nodes, strict=True)):
+            if (leaf := leaf_of(node)) is not None:
+                record.slot = slot_of(leaf)
+                if record.slot >= 0:
+                    backward.leaves[record.slot] = index
+                continue
+            record.op = op_of(node)
+            children = [(at, position[child]) for at, (child, _) in enumerate(node.next_functions) if child is not None]
+            for _, target in children:
+                record.edges.append((target, Extent()))
+                nodes[target].senders.append((index, record.edges[-1][1]))
+            handles.append(node.register_hook(partial(observe, record, [at for at, _ in children])))
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+    extents.fetch()

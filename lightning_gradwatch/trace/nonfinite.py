@@ -1,0 +1,71 @@
+"""Finds the first operation whose NaN or Inf really reaches a parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from .facts import OUTSIDE, PARAMETER, Op, Pass, Trace
+
+
+class Stage(Enum):
+    INPUT = auto()
+    """The operation was handed data that was not finite."""
+    FORWARD = auto()
+    BACKWARD = auto()
+
+
+@dataclass(frozen=True)
+class Origin:
+    stage: Stage
+    op: Op
+    nan: bool
+
+
+def first_nonfinite(trace: Trace, slots: Iterable[int]) -> Origin | None:
+    slots = list(slots)
+    for backward in trace.passes:
+        for slot in slots:
+            if slot in backward.leaves and (origin := _behind(trace, backward, backward.leaves[slot])):
+                return origin
+    return None
+
+
+def _behind(trace: Trace, backward: Pass, index: int) -> Origin | None:
+    nodes, nan = backward.nodes, None
+    while spoiled := [(sender, sent) for sender, sent in nodes[index].senders if not sent.finite]:
+        index, sent = spoiled[0]
+        nan = sent.has_nan
+    op = trace.op_of(nodes[index])
+    if op is None or nan is None:
+        return None
+    return _in_forward(trace.ops, op) or Origin(Stage.BACKWARD, op, nan)
+
+
+def _in_forward(ops: list[Op], op: Op) -> Origin | None:
+    """Follow bad values back from the operation whose backward first gave one."""
+    origin = None if op.extent.finite else Origin(Stage.FORWARD, op, op.extent.has_nan)
+    while spoiled := [ops[index] for index in op.inputs if not ops[index].extent.finite]:
+        source = next((source for source in spoiled if source.extent.has_nan), spoiled[0])
+        if source.name == PARAMETER:
+            break
+        if source.name == OUTSIDE:
+            if source.extent.has_nan or origin is None or not origin.nan:
+                return Origin(Stage.INPUT, op, source.extent.has_nan)
+            break
+        if not source.extent.has_nan and _is_deliberate(ops, source):
+            break
+        op, origin = source, Origin(Stage.FORWARD, source, source.extent.has_nan)
+    return origin
+
+
+def _is_deliberate(ops: list[Op], op: Op) -> bool:
+    """Whether an infinity was typed in, as for a mask. The fault then lies with what turned it into NaN."""
+    while all(map(math.isfinite, op.numbers)):
+        spoiled = [ops[index] for index in op.inputs if not ops[index].extent.finite]
+        if not spoiled:
+            return False
+        op = spoiled[0]
+    return True

@@ -1,0 +1,233 @@
+"""Turns the calls to torch that the tracer intercepts into the operations, writes and passes of a Trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from . import calls, frames, graph
+from .dataflow import Dataflow, next_node
+from .extents import is_ordinary
+from .facts import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write, is_bound
+from .frames import NOWHERE, Where
+
+
+class Subject(Protocol):
+    """What the recorder needs to know about the run."""
+
+    def watched(self) -> Sequence[Tensor | None]: ...
+    def learns(self, slot: int) -> bool: ...
+    def holds_unused_gradient(self, slot: int) -> bool: ...
+    def saw_backward(self, losses: list[Tensor]) -> None: ...
+    def saw_gradient_taken(self, tensors: list[Tensor]) -> None: ...
+
+
+@dataclass(slots=True)
+class Call:
+    """A call that is about to run."""
+
+    name: str
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    versions: list[int]
+    live: list[bool]
+    values: dict[int, int]
+    first_node: int
+
+
+class Recorder:
+    def __init__(self, subject: Subject) -> None:
+        self.trace = Trace()
+        self.flow = Dataflow(self.trace, subject.watched(), subject.learns)
+        self.inside_optimizer = False
+        self._subject = subject
+        self._grad_off: Where | None = None
+
+    def before(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        if name == "_set_grad_enabled":
+            if args[0] != torch.is_grad_enabled():
+                self._grad_off = None if args[0] else frames.grad_mode_switch()
+            return None
+        if name == "grad=":
+            if args[0].is_leaf and args[0].grad is not None and args[1] is None:
+                self._cleared(self.flow.slot_of(args[0]), zero_fill=False)
+            return None
+        if name in ("requires_grad=", "requires_grad_") and (slot := self.flow.slot_of(args[0])) >= 0:
+            if args[0].requires_grad:
+                self.trace.frozen_at[slot] = frames.here()
+            return None
+        tensors = calls.tensors_in((args, kwargs))
+        if name == "grad" and func is not torch.autograd.grad:
+            return Call(name, func, args, kwargs, tensors, [], [], {}, 0)
+        if name == "grad":
+            self._subject.saw_gradient_taken(tensors)
+            self.trace.gradients_used |= any(self.flow.slot_of(tensor) >= 0 for tensor in tensors)
+        used = [] if name in _METADATA else calls.contributing(name, tensors)
+        values = {id(tensor): self.flow.value_of(tensor) for tensor in used}
+        live = [tensor.requires_grad for tensor in tensors]
+        return Call(name, func, args, kwargs, tensors, list(map(_version, tensors)), live, values, next_node())
+
+    def after(self, call: Call, result: Any) -> None:
+        if not call.versions and call.tensors:
+            if result is not None:
+                self.flow.gradient(result, self.flow.slot_of(call.tensors[0]))
+                self._subject.saw_gradient_taken(call.tensors)
+            return
+        written = [t for t, version in zip(call.tensors, call.versions, strict=True) if _version(t) != version]
+        if call.name == "data=":
+            written = call.tensors[:1]
+        if call.name.startswith("_foreach_"):
+            self._each(call, result, written)
+            return
+        outputs = [t for t in calls.tensors_in(result) if not any(t is target for target in written)]
+        for target in {id(target): target for target in written}.values():
+            self._write(call, target, call.values)
+        if call.name in calls.EXPORTS and call.values:
+            op = self._op(call, call.values)
+            op.exported, op.cut, op.floating = True, call.live[0], call.name not in ("__bool__", "__index__")
+            op.numbers = (result,) if isinstance(result, float) else ()
+            self._add(call, op)
+        elif outputs:
+            self._results(call, outputs, call.values)
+
+    @contextmanager
+    def backward(self, losses: Any, on_error: Callable[[Exception], None]) -> Iterator[None]:
+        roots = calls.tensors_in(losses)
+        self._subject.saw_backward(roots)
+        self.trace.passes.append(Pass(tuple(map(self.flow.value_of, roots))))
+        with ExitStack() as stack:
+            flow = self.flow
+            stack.enter_context(graph.recording(self.trace.passes[-1], roots, flow.op_of_node, flow.slot_of, on_error))
+            yield
+
+    def loss_without_graph(self, loss: Tensor) -> None:
+        self.trace.passes.append(Pass((self.flow.value_of(loss),)))
+
+    def stepped(self, slots: Sequence[int]) -> None:
+        self.trace.pass_of.update(dict.fromkeys(slots, len(self.trace.passes) - 1))
+
+    def _op(self, call: Call, values: dict[int, int]) -> Op:
+        op = Op(call.name, frames.here(), tuple(dict.fromkeys(values.values())))
+        op.numbers = tuple(x for x in calls.leaves_of((call.args, call.kwargs)) if isinstance(x, (int, float)))[:8]
+        op.imported = call.name in calls.IMPORTS and not values
+        op.sources = Source.RANDOM.value * call.name.startswith(calls.RANDOM) | Source.BOUND.value * is_bound(call.name)
+        if not torch.is_grad_enabled():
+            op.sealed = None if torch._C._is_fwd_grad_enabled() else frames.enclosing_function_call()
+            op.grad_off = self._grad_off or NOWHERE
+        return op
+
+    def _add(self, call: Call, op: Op) -> int:
+        reads_gradient = any(self.trace.ops[index].name == GRADIENT for index in op.inputs)
+        if reads_gradient and op.where.location and not op.where.via.startswith(("clip_grad", "grad_norm", "zero_grad")):
+            self.trace.gradients_used |= call.name not in ("data", "detach", "detach_", "zero_")
+        index = self.flow.add(op)
+        self.flow.note_nodes(call.first_node, index)
+        call.first_node = next_node()
+        return index
+
+    def _results(self, call: Call, outputs: list[Tensor], values: dict[int, int]) -> None:
+        fed = any(live and id(tensor) in values for tensor, live in zip(call.tensors, call.live, strict=True))
+        for live in (True, False):  # such as the values and the indices of `max`
+            # A view made with gradients off claims to require them, but leads nowhere.
+            group = [t for t in outputs if (t.requires_grad and (t.grad_fn is not None or not fed)) == live]
+            group = [t for t in group if not any(t is given for given in call.tensors)] or (
+                [t for t in group if fed and not t.requires_grad]
+            )
+            if not group:
+                continue
+            op = self._op(call, values)
+            op.live, op.cut = live, fed and not live and not op.sealed
+            self._describe(op, call, group)
+            index = self._add(call, op)
+            for tensor in group:
+                self.flow.bind(tensor, index)
+
+    def _describe(self, op: Op, call: Call, results: list[Tensor]) -> None:
+        if is_ordinary(results[0]):
+            op.shape, op.floating = tuple(results[0].shape), results[0].is_floating_point() or results[0].is_complex()
+        if "empty" not in call.name:  # uninitialised memory may hold anything
+            self.flow.extents.measure(op.extent, results[:4])
+        if op.live and all(map(is_ordinary, call.tensors)):
+
+            def operand(tensor: Tensor) -> Operand:
+                return Operand(call.values.get(id(tensor), -1), tuple(tensor.shape), tensor.dtype)
+
+            op.call = (call.func, *calls.map_leaves((call.args, call.kwargs), Tensor, operand))
+
+    def _each(self, call: Call, result: Any, written: list[Tensor]) -> None:
+        """Record a `_foreach_` call as the separate operations that it stands for."""
+        lists = [arg for arg in call.args if isinstance(arg, (list, tuple)) and calls.tensors_in(arg)]
+        changed = set(map(id, written))
+        for position, row in enumerate(zip(*lists, strict=False)):
+            values = {id(tensor): call.values[id(tensor)] for tensor in row}
+            single = replace(call, args=row, kwargs={}, tensors=list(row), live=[t.requires_grad for t in row])
+            if id(row[0]) in changed:
+                self._write(single, row[0], values)
+            elif result:
+                self._results(single, [result[position]], values)
+
+    def _write(self, call: Call, target: Tensor, values: dict[int, int]) -> None:
+        ops, previous = self.trace.ops, values.get(id(target), -1)
+        others = [tensor for tensor in call.tensors if tensor is not target]
+        replaces = calls.replaces(call.name, call.func, call.args)
+        op = self._op(call, {key: value for key, value in values.items() if not (replaces and key == id(target))})
+        fed = any(live for tensor, live in zip(call.tensors, call.live, strict=True) if tensor is not target)
+        op.live = target.requires_grad
+        op.cut = fed and not op.sealed and not (op.live and torch.is_grad_enabled() and call.name != "data=")
+        self._describe(op, call, [target])
+        index = self._add(call, op)
+        self.flow.bind(target, index, written=True)
+
+        if previous >= 0 and call.name.removeprefix("_foreach_") in ("zero_", "fill_", "mul_"):
+            behind = ops[ops[previous].inputs[0]] if ops[previous].name in ("data", "detach") else ops[previous]
+            if behind.name == GRADIENT and not any(op.numbers) and not others:
+                self._cleared(behind.slot, zero_fill=True)
+        onto_itself = replaces and any(_same_memory(target, other) for other in others) and call.name != "data="
+        for slot, whole in self.flow.overlapped(target):
+            self.flow.note_write(slot, index)
+            write = Write(
+                op,
+                whole=whole and (call.name != "__setitem__" or replaces),
+                replaces=replaces and whole,
+                onto_itself=onto_itself,
+                hidden=not calls.looks_like_write(call.name) and "out" not in call.kwargs,
+                guarded=op.grad_off is not None or call.name == "data=" or self._through_data(previous),
+                by_optimizer=self.inside_optimizer,
+                after_step=slot in self.trace.pass_of,
+            )
+            self.trace.writes.setdefault(slot, []).append(write)
+
+    def _through_data(self, index: int) -> bool:
+        while index >= 0 and (op := self.trace.ops[index]).name not in ("data", "detach"):
+            index = op.inputs[0] if op.inputs and op.slot < 0 else -1
+        return index >= 0
+
+    def _cleared(self, slot: int, *, zero_fill: bool) -> None:
+        if slot >= 0:
+            clear = Clear(frames.here(), zero_fill, self._subject.holds_unused_gradient(slot))
+            self.trace.clears.setdefault(slot, []).append(clear)
+
+
+_METADATA = frozenset(
+    {
+        *("size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "data_ptr", "storage_offset"),
+        *("is_floating_point", "is_complex", "is_contiguous", "untyped_storage", "get_device", "__len__", "__hash__"),
+        *("__repr__", "__format__", "register_hook", "retain_grad", "_has_compatible_shallow_copy_type"),
+    }
+)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if not is_ordinary(tensor) or tensor.is_inference() else tensor._version
+
+
+def _same_memory(first: Tensor, second: Tensor) -> bool:
+    strided = all(is_ordinary(tensor) and tensor.layout is torch.strided for tensor in (first, second))
+    return strided and first.numel() > 0 and first.data_ptr() == second.data_ptr()
