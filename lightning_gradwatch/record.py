@@ -63,6 +63,7 @@ class StepRecord:
     batches: int = 0
     """The steps of this fit so far."""
     final: bool = False
+    automatic: bool = False
     audited: bool = False
     starts_epoch: bool = False
     clipped: bool = False

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,6 +16,8 @@ from .peers import Peers
 
 
 class Replayer(Protocol):
+    device: torch.device
+
     def obstacle(self) -> str:
         """Why the current step cannot be replayed; empty if it can."""
 

@@ -50,7 +50,6 @@ class Suspicion:
     cause: Cause = UNKNOWN
     lasted: Ints | None = None
     """For each parameter, the observed steps that an unproven suspicion has held."""
-    since: Ints | None = None
     never_any: bool = False
     """The parameters have never had a gradient, which counts even in a short fit."""
     names: tuple[str, ...] = ()
@@ -60,3 +59,5 @@ class Suspicion:
     """In how many steps the need is due."""
     at_epoch_end: bool = False
     """The need is due across the next epoch boundary instead."""
+    amends: bool = False
+    """It looks for, or brings, the line of a fault that was reported without one."""

@@ -45,7 +45,7 @@ class Figures(Mapping[str, Stats]):
     def __getitem__(self, name: str) -> Stats:
         slot = self._slots[name]
         if not self.measured[slot]:
-            raise KeyError(f"{name!r} has no statistics, because it was not trainable on any measured step")
+            raise KeyError(f"{name!r} has no statistics, because no optimizer trained it on a measured step")
         return Stats(*derive(self.sums[slot : slot + 1])[0].tolist())
 
     def __iter__(self) -> Iterator[str]:

@@ -65,6 +65,10 @@ class WeightAudit:
         self._has_before, self._has_after = np.zeros((2, self.size), bool)
         self._update = np.full(self.size, np.nan)
 
+    @property
+    def checksums(self) -> Ints:
+        return self._latest.checksums
+
     def next_batch(self) -> Moves:
         moves, self.moves = self.moves, Moves.none(self.size)
         return moves
@@ -103,17 +107,19 @@ class WeightAudit:
 
     def after_step(self, slots: Ints) -> Floats:
         """Returns the estimated norm of every parameter's update."""
+        table = self._table
         previous, now = self._take()
         own, moves = self._table.mask(slots), self.moves
         changed = now.differs(previous)
         sizes = now.norms(now.values - previous.values)
         moves.stepped |= own
         moves.moved |= changed & own
-        dragged = changed & ~(own & self._table.trainable) & ~self._table.is_buffer
+        dragged = changed & ~(own & table.trainable & ~table.is_none) & ~table.is_buffer
         moves.dragged |= dragged
         moves.spoiled |= changed & ~np.isfinite(sizes) & np.isfinite(previous.norms(previous.values))
-        if (dragged & ~own).any():
-            moves.shares_with.update(self._sharing(np.flatnonzero(dragged & ~own), slots))
+        table.has_moved |= changed & own
+        if dragged.any():
+            moves.shares_with.update(self._sharing(np.flatnonzero(dragged), np.flatnonzero(own & ~dragged)))
         self._update[own] = sizes[own]
         self._anchor(own, now)
         return np.where(changed & (sizes == 0), np.nan, sizes)

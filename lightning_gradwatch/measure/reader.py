@@ -45,6 +45,11 @@ class Reader:
         self.stepping = False
         self.unaudited = True
         """It has stepped since the weights were last fingerprinted."""
+        self.due = False
+        """An audited batch has passed without a step of this optimizer, so its next step is audited."""
+        self.hooked = False
+        """Its step is known to fire torch's hooks."""
+        self.scale = 1.0
         self.versions: list[int] | None = None
         self._inventory = inventory
         self._held: list[int] = []
@@ -53,7 +58,8 @@ class Reader:
         self._present: list[bool] = []
         self._zeros: list[int] = []
         self._norms_of: Callable[[Sequence[Tensor]], list[float]] = _any_norms
-        self._settled = False
+        self._too_small: dict[int, float] = {}
+        self._gaps = self._settled = False
         self._edited: Mask = np.zeros(0, bool)
         self.rebuild()
 
@@ -80,13 +86,14 @@ class Reader:
         ]
         self._edited = np.zeros(len(slots), bool)
         self.norms = self.versions = None
-        self._kinds, self._settled = [], False
+        self._kinds, self._rates, self._settled = [], [], False
 
     def unsettle(self) -> None:
         """Make the next step take the thorough route."""
         self._settled = self.usual = False
 
-    def measure(self) -> None:
+    def measure(self, scale: float = 1.0) -> None:
+        """Take the norms of gradients that are too large by the factor `scale`."""
         grads = list(map(grad_of, self.tensors))
         kinds = list(map(type, grads))
         self.usual = self._settled
@@ -99,21 +106,15 @@ class Reader:
         except RuntimeError:  # a gradient has changed its layout or device
             norms = _any_norms(grads)
             self.usual = False
-        self.norms, self.total = norms, math.hypot(*norms)
+        if scale != 1:
+            norms = [norm / scale for norm in norms]
+        self.norms, self.total, self.scale = norms, math.hypot(*norms), scale
         zeros = [position for position, norm in enumerate(norms) if not norm] if 0.0 in norms else []
         if zeros != self._zeros or not self.total < math.inf:
             self._zeros, self.usual = zeros, False
         elif self._too_small:
             for position, norm in self._too_small.items():
                 norms[position] = norm
-
-    def adopt(self, norms: Floats) -> None:
-        """Take norms that were measured in another way, in place of `measure`."""
-        grads = list(map(grad_of, self.tensors))
-        self._arrange(grads, list(map(type, grads)))
-        self.norms = norms[self._present].tolist()
-        self.total = math.hypot(*self.norms)
-        self._zeros = [position for position, norm in enumerate(self.norms) if not norm]
 
     def still_usual(self) -> bool:
         """Whether, just before the update, there is nothing to look at more closely. Costs no device work."""
@@ -124,6 +125,10 @@ class Reader:
         resting = [type(rate := group.get("lr")) is not Tensor and rate == 0 for group in self.optimizer.param_groups]
         changed, self._rates = resting != self._rates, resting
         return changed
+
+    def note_rates(self) -> None:
+        for group, slots in zip(self.optimizer.param_groups, self.track.groups, strict=False):
+            self.track.table.note_rate(slots, group.get("lr"), scheduled="initial_lr" in group)
 
     def measured(self) -> Floats:
         norms = np.full(len(self.tensors), NONE)
@@ -144,7 +149,7 @@ class Reader:
             now = norms_or_none(list(compress(grads, again)))
             doubtful[again] = ~((now > 0) & (now < math.inf))
         if doubtful.any():
-            used[doubtful] = exact_norms(list(compress(grads, doubtful)))
+            used[doubtful] = exact_norms(list(compress(grads, doubtful))) / self.scale
         # A float32 norm of zero can hide values that are merely tiny; while it stays zero, so do they.
         tiny = (seen == 0) & (used > 0) & (used < 1e-18)
         positions = np.cumsum(self._present) - 1
@@ -165,7 +170,7 @@ class Reader:
         self._kinds, self.usual = kinds, False
         self._present = [grad is not None for grad in grads]
         self._gaps = not all(self._present)
-        self._too_small: dict[int, float] = {}
+        self._too_small = {}
         self._norms_of = plain_norms if are_plain([grad for grad in grads if grad is not None]) else _any_norms
 
 

@@ -15,20 +15,23 @@ _requires_grad = attrgetter("requires_grad")
 
 class Sweep:
     def __init__(self, inventory: Inventory) -> None:
+        self._known: set[int] = set()
+        self.retarget(inventory)
+
+    def retarget(self, inventory: Inventory) -> None:
         table, tensors = inventory.table, inventory.readable()
         params = table.exists & ~table.is_buffer
-        self._table = table
         self._params = [tensor for slot in np.flatnonzero(params) if (tensor := tensors[slot]) is not None]
         loose = params & table.trainable & ~table.optimized
         self._loose = [tensor for slot in np.flatnonzero(loose) if (tensor := tensors[slot]) is not None]
-        idle = (params & ~table.learning) | table.must_not_change
+        idle = (params & ~table.optimized) | (table.must_not_change & table.is_buffer)
         self._idle_slots = np.array(
             [slot for slot in np.flatnonzero(idle) if (t := tensors[slot]) is not None and not t.is_inference()], np.int64
         )
         self._idle = [tensors[slot] for slot in self._idle_slots]
         self._flags = self._read_flags()
         self._versions = list(map(version_of, self._idle))
-        self._known = {hash(tuple(self._flags))}
+        self._known.add(hash(tuple(self._flags)))
 
     def flags_changed(self) -> tuple[bool, bool]:
         """Whether `requires_grad` changed or an unoptimized parameter got a gradient, and whether that state is new."""

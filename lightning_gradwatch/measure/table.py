@@ -10,7 +10,10 @@ import numpy.typing as npt
 from ..trace.frames import Where
 from .blocks import Floats, Ints, Mask
 
-HISTORY = ("steps", "absent", "absent_since", "longest_gap", "is_none", "had_any", "had_nonzero", "level", "best", "first")
+HISTORY = (
+    *("steps", "absent", "absent_since", "longest_gap", "is_none", "had_any", "had_nonzero", "has_moved"),
+    *("level", "best", "first", "tiny_since", "resting_since", "owed_since"),
+)
 """The columns that checkpoints keep."""
 
 
@@ -40,13 +43,23 @@ class ParamTable:
     """The smoothed log10 of its gradient's RMS, over the steps on which that was not zero."""
     best: Floats
     first: Floats
+    tiny_since: Ints
+    """The value of `steps` when its gradient became too small to learn from, or -1."""
     lr: Floats
+    scheduled: Mask
+    """A scheduler owns its learning rate."""
+    resting_since: Ints
+    """The value of `steps` when its learning rate became zero, or -1."""
+    owed_since: Ints
+    """The step since which it has had gradients and its optimizer has never stepped, or -1."""
+    has_moved: Mask
     dropped: Mask
     """Its gradient was there after backward, and gone at the step."""
     driven: Mask
     """Something other than an observed optimizer trains it."""
     write_known: Mask
     """It is written outside the step, and that has been looked into."""
+    written_in_forward: Mask
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -58,11 +71,14 @@ class ParamTable:
             self.column(name, 0)
         for name in ("exists", "is_buffer", "trainable", "optimized", "must_not_change", "is_none"):
             self.column(name, False)
-        for name in ("had_any", "had_nonzero", "dropped", "driven", "write_known"):
+        for name in ("had_any", "had_nonzero", "has_moved", "scheduled", "dropped", "driven", "write_known", "written_in_forward"):
             self.column(name, False)
         for name in ("norm", "level", "best", "first", "lr"):
             self.column(name, np.nan)
-        self.column("last_step", -1)
+        for name in ("last_step", "tiny_since", "resting_since", "owed_since"):
+            self.column(name, -1)
+        self.version = 0
+        """Goes up whenever the names may have changed."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -75,10 +91,21 @@ class ParamTable:
         column: npt.NDArray[Any] = getattr(self, name)
         return column
 
+    def settled(self, check: str) -> Mask:
+        """The parameters that a check need not look into, because they are ignored or already reported."""
+        return self.column(f"settled_{check}", False)
+
     def grow(self) -> None:
+        self.version += 1
         for name, (fill, dtype) in self._columns.items():
             column = getattr(self, name)
             setattr(self, name, np.append(column, np.full(len(self) - len(column), fill, dtype)))
+
+    def note_rate(self, slots: Ints, rate: Any, *, scheduled: bool) -> None:
+        self.lr[slots] = rate = float(rate) if hasattr(rate, "__float__") else np.nan
+        self.scheduled[slots] = scheduled
+        since = self.resting_since[slots]
+        self.resting_since[slots] = np.where(since < 0, self.steps[slots], since) if rate == 0 else -1
 
     def nothing(self) -> Mask:
         return np.zeros(len(self), bool)

@@ -54,8 +54,8 @@ class Track:
         """Steps in a row that a non-finite gradient cost."""
         self.idle = 0
         """Steps in a row on which nothing that it holds was trainable."""
-        self.resting_since: dict[int, int] = {}
-        """For each parameter group whose learning rate is zero, the value of `steps` when that began."""
+        self.ruined = False
+        """A non-finite gradient has reached its weights, and none has been finite since."""
         self.groups: list[Ints] = []
         self._pattern: Floats = np.zeros(0)
         self._rows: list[list[float]] = []
@@ -82,6 +82,12 @@ class Track:
         self.skipped = 0
         self.repeat(step, present, math.hypot(*present), loss)
         self.fold()
+
+    def lose(self, step: int, total: float) -> None:
+        """Count a step whose gradient was not finite, and so says nothing about the parameters."""
+        self.unlogged.append(total)
+        self.skipped += 1
+        self.last_step = step
 
     def fold(self) -> None:
         if not self._rows:

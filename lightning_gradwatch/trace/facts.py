@@ -149,8 +149,8 @@ class Write:
     """A side effect of an operation that does not look like a write."""
     guarded: bool
     """Made with gradients off or through `.data`, as deliberate updates are."""
-    by_optimizer: bool
-    after_step: bool
+    in_batch: bool
+    """Made between the start of the batch and the step, where a replay would make it again."""
 
 
 @dataclass(frozen=True, slots=True)

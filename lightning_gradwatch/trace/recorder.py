@@ -46,7 +46,7 @@ class Recorder:
     def __init__(self, subject: Subject) -> None:
         self.trace = Trace()
         self.flow = Dataflow(self.trace, subject.watched(), subject.learns)
-        self.inside_optimizer = False
+        self.in_batch = False
         self._subject = subject
         self._grad_off: Where | None = None
 
@@ -199,8 +199,7 @@ class Recorder:
                 onto_itself=onto_itself,
                 hidden=not calls.looks_like_write(call.name) and "out" not in call.kwargs,
                 guarded=op.grad_off is not None or call.name == "data=" or self._through_data(previous),
-                by_optimizer=self.inside_optimizer,
-                after_step=slot in self.trace.pass_of,
+                in_batch=self.in_batch and not self.trace.pass_of,
             )
             self.trace.writes.setdefault(slot, []).append(write)
 

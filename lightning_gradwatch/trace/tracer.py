@@ -6,14 +6,15 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 
 from . import calls
 from .facts import Trace
@@ -42,7 +43,7 @@ class Tracer(TorchFunctionMode):
             register_module_forward_hook(self._module_ends, always_call=True),
         ]
         _open.add(self)
-        torch._C._push_on_torch_function_stack(self)
+        self._enter_stack()
 
     def close(self) -> Trace:
         self.detach()
@@ -57,17 +58,16 @@ class Tracer(TorchFunctionMode):
         self._leave_stack()
         _open.discard(self)
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Let the watcher's own calls pass unseen."""
-        paused, self.paused = self.paused, True
-        left = self._leave_stack()
-        try:
-            yield
-        finally:
-            self.paused = paused
-            if left and not self._closed:
-                torch._C._push_on_torch_function_stack(self)
+    def pause(self) -> bool:
+        """Let calls pass as if there were no tracer. Returns whether it was running."""
+        running, self.paused = not self.paused, True
+        self._leave_stack()
+        return running
+
+    def resume(self) -> None:
+        if self.paused and not self._closed:
+            self.paused = False
+            self._enter_stack()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -128,8 +128,15 @@ class Tracer(TorchFunctionMode):
             inputs = (args, list(module.parameters()))
             if call := self._guarded(self.recorder.before, type(module).__name__, module, inputs, {}):
                 self._guarded(self.recorder.after, call, output)
-        if not self._closed:
-            torch._C._push_on_torch_function_stack(self)
+        if not self._closed and not self.paused:
+            self._enter_stack()
+
+    def _enter_stack(self) -> None:
+        """Go below other people's modes, each of which pops whatever is on top when it ends."""
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+        modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), self)  # that one insists on the bottom
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
 
     def _leave_stack(self) -> bool:
         """Take this mode off the stack, wherever it lies among other people's."""

@@ -1,0 +1,76 @@
+"""The events that an observer hears, and what all observers keep."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..measure.blocks import Ints
+from ..measure.inventory import Inventory
+from ..measure.track import Track
+from ..options import Options
+from ..record import LossHistory, StepRecord
+from ..run import Run
+from ..schedule import SKIPPED, Plan
+from .gauges import Gauges
+
+
+class Observer(ABC):
+    """A method that returns a record wants it judged at once, before the training goes on."""
+
+    def __init__(self, run: Run, options: Options, size_of: Callable[[Tensor], int]) -> None:
+        self.run, self.options = run, options
+        self.inventory = Inventory(run.model, options.frozen, size_of)
+        self.table = self.inventory.table
+        self.gauges = Gauges(options, self.table)
+        self.loss = LossHistory()
+        self.step = run.first_step
+        self.plan = SKIPPED
+        self.earlier_steps = -run.first_step
+        """Added to a step's number, gives how many steps were watched before it."""
+
+    @property
+    @abstractmethod
+    def tracks(self) -> Sequence[Track]: ...
+
+    @abstractmethod
+    def begin(self, step: int, plan: Plan) -> None:
+        """A batch starts."""
+
+    @abstractmethod
+    def before_backward(self, loss: Tensor) -> StepRecord | None: ...
+
+    @abstractmethod
+    def announce(self, optimizer: Optimizer) -> StepRecord | None:
+        """The gradients are complete, and not yet clipped."""
+
+    @abstractmethod
+    def end(self) -> StepRecord | None:
+        """The last batch of a step is over. Returns None if nothing about it is worth judging."""
+
+    def after_backward(self) -> None:
+        return None
+
+    def before_update(self, optimizer: Optimizer) -> StepRecord | None:
+        return None
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        return None
+
+    def checksums(self) -> Ints | None:
+        """Of the weights, on a step that the ranks compare."""
+        return None
+
+    def close(self) -> None:
+        return None
+
+    def new_record(self) -> StepRecord:
+        for track in self.tracks:
+            track.fold()
+        batches = self.step + self.earlier_steps + 1
+        return StepRecord(
+            self.step, self.table, self.tracks, self.loss, batches, automatic=self.run.automatic, clipped=self.run.clipped
+        )

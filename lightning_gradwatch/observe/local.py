@@ -1,0 +1,296 @@
+"""Observes a model whose parameters and gradients are whole in this process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..measure.blocks import Floats, Ints, Mask
+from ..measure.reader import Reader, version_of
+from ..measure.statistics import exact_norms
+from ..measure.track import Track
+from ..options import Options
+from ..record import NonFinite, Outcome, StepRecord
+from ..run import Run
+from ..schedule import Plan, Schedule
+from ..suspicion import Need
+from ..trace.graph import outline
+from .audit import Audit, Guard
+from .base import Observer
+from .roster import Roster
+from .structure import Structure
+from .tracing import Tracing
+
+_MOST_OUTLINES = 8
+
+
+class LocalObserver(Observer):
+    def __init__(self, run: Run, options: Options, schedule: Schedule, guard: Guard) -> None:
+        super().__init__(run, options, Tensor.numel)
+        self.roster = Roster(run.optimizers, self.inventory)
+        self.audit = Audit(run, options.checks, self.inventory, self.roster, guard)
+        self.tracing = Tracing(run, options.explain, self.inventory, self.audit)
+        for optimizer in self.audit.strays.held_optimizers():
+            self.roster.find(optimizer)
+        self.structure = Structure(self.inventory, self.roster, schedule, options.check_every_n_steps)
+        self._schedule = schedule
+        self._outlines: set[tuple[type, ...]] = set()
+        self._loss: Tensor | None = None
+        self._eventful = self._audited = False
+        self._touched: list[Ints] = []
+        self._nonfinite: NonFinite | None = None
+        self._in_backward: set[int] = set()
+        """The parameters whose optimizer steps during the backward pass."""
+        self._hooks = self.inventory.listen()
+
+    @property
+    def tracks(self) -> Sequence[Track]:
+        return [reader.track for reader in self.roster.readers]
+
+    def begin(self, step: int, plan: Plan) -> None:
+        self.step, self.plan = step, plan
+        if not plan.audit:
+            self.audit.life = None
+            return
+        self._follow_structure(closely=True)
+        self.audit.begin(step, plan)
+        if plan.trace:
+            self.tracing.open()
+        if self.tracing.tracer:
+            self.tracing.tracer.recorder.in_batch = True
+
+    def before_backward(self, loss: Tensor) -> StepRecord | None:
+        if self.plan.check:
+            self._loss = loss if self._loss is None else self._loss
+            if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
+                self._outlines.add(shape)
+                if not self.plan.trace:  # a term has been added
+                    self._schedule.request(Need.TRACE, self.step + 1)
+        if self.audit.active:
+            self.audit.saw_losses([loss])
+            self.audit.before_backward()
+        if loss.requires_grad:
+            return None
+        if self.tracing.tracer:
+            self.tracing.tracer.recorder.loss_without_graph(loss)
+        record = self.new_record()
+        record.graphless_loss, record.trace = True, self.tracing.close()
+        return record
+
+    def after_backward(self) -> None:
+        self.audit.after_backward()
+
+    def announce(self, optimizer: Optimizer) -> None:
+        if not self.plan.check:
+            return
+        reader = self._reader(optimizer)
+        # A fused optimizer unscales inside its step, and only then knows the scale.
+        late = self.run.scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
+        if reader and not reader.stepping and not late:
+            self._measure(reader, 1.0)
+
+    def before_update(self, optimizer: Optimizer) -> StepRecord | None:
+        if torch._C._current_graph_task_id() >= 0:
+            self._note_step_in_backward(optimizer)
+            return None
+        reader = self._reader(optimizer)
+        if reader is None or reader.stepping:
+            return None
+        reader.stepping = reader.hooked = True
+        if not self.plan.check:
+            return None
+        if reader.norms is None:
+            scale = getattr(optimizer, "grad_scale", None)
+            self._measure(reader, 1.0 if scale is None else float(scale))
+        if len(written := reader.written_since_step()) and not self.table.write_known[written].all():
+            self._touched.append(written)
+        audited = self.plan.audit or reader.due
+        if reader.rates_cross_zero() or audited or not reader.still_usual():
+            return self._look_closely(reader, audited, scaled=hasattr(optimizer, "found_inf"))
+        assert reader.norms is not None
+        reader.track.repeat(self.step, reader.norms, reader.total, None if self.run.scaler else self._loss)
+        if self.audit.units.open:
+            self.audit.count_units(self.step, reader, start=False)
+        return None
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        reader = self.roster.by_id.get(id(optimizer)) or self._alias(optimizer)
+        if reader is None or not reader.stepping:
+            return
+        reader.stepping, reader.norms = False, None
+        if self._audited:
+            self._audited = reader.due = False
+            self.gauges.note_updates(reader.track.slots, self.audit.after_update(reader))
+        elif self.plan.anchor:
+            reader.unaudited = True
+            self.audit.weights.anchor(reader.track.slots)
+        else:
+            reader.unaudited = True
+        # Before a step that is not checked, a stale list would take the update itself for a stray write.
+        reader.versions = list(map(version_of, reader.tensors)) if self.plan.check else None
+
+    def end(self) -> StepRecord | None:
+        if not self.plan.check:
+            return None
+        eventful = self._eventful or self.plan.review
+        for reader in self.roster.readers:
+            if reader.norms is not None:
+                eventful |= self._account_for_missed_step(reader)
+            eventful |= reader.track.steps >= reader.track.alarm_at or reader.track.surge is not None
+        self._loss = None
+        if self.inventory.outdated or self.inventory.new_birthplace or self.step >= self.structure.next_sweep or eventful:
+            self._follow_structure(closely=self.plan.audit)
+            if (written := self.structure.sweep(self.step)) is not None:
+                self._touched.append(written)
+        return self._record() if eventful or self._touched or self.audit.units.finished else None
+
+    def checksums(self) -> Ints:
+        return self.audit.weights.checksums
+
+    def close(self) -> None:
+        self.tracing.abandon()
+        self.audit.stop()
+        self._loss = None
+        for hook in self._hooks:
+            hook.remove()
+
+    def new_record(self) -> StepRecord:
+        record = super().new_record()
+        exhausted = "this run has used up its traces; resume it to get the line" * self._schedule.out_of_traces
+        record.untraceable = self.tracing.obstacle or exhausted
+        record.idle_units = {**self.audit.units.open, **self.audit.units.finished}
+        return record
+
+    def _record(self) -> StepRecord:
+        record, table, units = self.new_record(), self.table, self.audit.units
+        record.trace = self.tracing.close()
+        for slot, writes in record.trace.writes.items() if record.trace else ():
+            table.written_in_forward[slot] |= not table.is_buffer[slot] and any(write.in_batch for write in writes)
+        record.nonfinite, self._nonfinite, self._eventful = self._nonfinite, None, False
+        record.lively, units.lively, units.finished = units.lively, set(), {}
+        if self._touched:
+            record.touched, self._touched = table.mask(np.concatenate(self._touched)), []
+        if self.audit.active:
+            self.audit.end(record, self.plan)
+        for reader in self.roster.readers:
+            record.listed_twice += reader.repeated
+            reader.due |= self.plan.log and reader.track.last_step != self.step
+            if reader.track.surge:
+                record.surges.append((reader.track, reader.track.surge))
+                reader.track.surge = None
+        if self._in_backward:
+            table.driven[list(self._in_backward)] = table.write_known[list(self._in_backward)] = True
+            record.hidden = "an optimizer steps inside the backward pass, where its gradients cannot be checked"
+        if self.run.replicas:
+            reduced = np.array([id(tensor) in self.run.replicas.reduced for tensor in self.inventory.tensors], bool)
+            record.unreduced = ~reduced
+            if self.run.replicas.waits_for_all:
+                record.fatal_unused = self.unused_by_ddp() & reduced
+        return record
+
+    def unused_by_ddp(self) -> Mask:
+        """The parameters without a gradient on a step on which others had one."""
+        table = self.table
+        now = table.exists & (table.last_step == self.step)
+        unused: Mask = now & table.is_none & table.trainable & ~table.dropped & (now & ~table.is_none).any()
+        return unused
+
+    def _reader(self, optimizer: Optimizer) -> Reader | None:
+        if self.inventory.outdated or self.plan.audit:
+            self._follow_structure(closely=self.plan.audit)
+        reader = self.roster.by_id.get(id(optimizer)) or self._alias(optimizer)
+        if reader is None:
+            if self.audit.searching:
+                self.audit.strays.optimized.update(id(p) for group in optimizer.param_groups for p in group["params"])
+            if reader := self.roster.find(optimizer):
+                self.structure.reset()
+        return reader
+
+    def _alias(self, optimizer: Optimizer) -> Reader | None:
+        return next((r for r in self.roster.readers if r.optimizer.param_groups is optimizer.param_groups), None)
+
+    def _follow_structure(self, *, closely: bool) -> None:
+        size = len(self.table)
+        if any(reader.stepping for reader in self.roster.readers):
+            return
+        if self.structure.follow(self.step, closely=closely):
+            self.tracing.model_changed()
+            if len(self.table) != size:
+                self.audit.table_grew()
+                self._nonfinite = None
+
+    def _measure(self, reader: Reader, scale: float) -> None:
+        reader.measure(scale)
+        if self.gauges.wanted and (self.plan.audit or reader.due):
+            self.gauges.take(reader.track.slots, reader.tensors, scale, logged=self.plan.log or reader.due)
+
+    def _look_closely(self, reader: Reader, audited: bool, *, scaled: bool) -> StepRecord | None:
+        track, table = reader.track, self.table
+        if track.ruined and not reader.total < math.inf:
+            track.lose(self.step, reader.total)
+            return None
+        track.fold()
+        seen, used = reader.confirm(everything=audited and not self.plan.log)
+        if not np.isfinite(used).all():
+            return self._nonfinite_step(reader, seen if not np.isfinite(seen).all() else used, skipped=scaled)
+        if not np.isfinite(seen).all():
+            self._nonfinite = NonFinite(Outcome.CLEANED, table.mask(track.slots[~np.isfinite(seen)]), track)
+            self._eventful |= not table.column("cleaned", False)[self._nonfinite.params].all()
+            table.column("cleaned", False)[self._nonfinite.params] = True
+        table.trainable[track.slots] = np.array([tensor.requires_grad for tensor in reader.tensors], bool) | (used > 0)
+        was_absent, was_resting = table.absent[track.slots] > 0, (table.resting_since >= 0).sum()
+        reader.note_rates()
+        track.add(self.step, used, None if self.run.scaler else self._loss)
+        table.dropped[track.slots[(seen > 0) & (used <= 0)]] = True
+        flagged = table.settled("no_grad") | table.settled("zero_grad") | table.settled("grad_erased")
+        self._eventful |= track.ruined or bool((was_absent & (used > 0) & flagged[track.slots]).any())
+        self._eventful |= was_resting != (table.resting_since >= 0).sum() or track.idle == 1
+        track.ruined = False
+        if self.tracing.tracer:
+            self.tracing.tracer.recorder.stepped(track.slots.tolist())
+        if audited:
+            self._audited = True
+            self.audit.before_update(self.step, reader, used)
+        elif self.audit.units.open:
+            self.audit.count_units(self.step, reader, start=False)
+        return None
+
+    def _nonfinite_step(self, reader: Reader, norms: Floats, *, skipped: bool) -> StepRecord | None:
+        track, table = reader.track, self.table
+        params = table.mask(track.slots[~np.isfinite(norms)])
+        track.lose(self.step, reader.total)
+        if skipped:
+            scale = self.run.scaler.get_scale() if self.run.scaler else reader.scale
+            self._nonfinite, self._eventful = NonFinite(Outcome.SKIPPED, params, track, scale=scale), True
+            return None
+        track.ruined = self._eventful = True
+        record = self.new_record()
+        bad_weights = ~np.isfinite(exact_norms(self.inventory.readable())) & ~table.is_buffer & table.optimized
+        trace, reason = self.tracing.close(), ""
+        wanted = "nonfinite_grad" in self.options.checks and (params & ~table.settled("nonfinite_grad")).any()
+        if trace is None and wanted and not bad_weights.any():
+            trace, reason = self.tracing.replay(writes_weights=bool(table.written_in_forward.any()))
+        record.nonfinite = NonFinite(Outcome.APPLIED, params, track, bad_weights, None, trace, reason)
+        return record
+
+    def _account_for_missed_step(self, reader: Reader) -> bool:
+        """The loop announced a step that torch's hooks did not see. Returns whether that is worth judging."""
+        norms, reader.norms = reader.measured(), None
+        if not np.isfinite(norms).all():
+            if self.run.scaler is not None:
+                self._nonfinite_step(reader, norms, skipped=True)
+        elif not reader.hooked:
+            self.table.write_known[reader.track.slots] = reader.unaudited = True
+            reader.track.add(self.step, norms, self._loss)
+        return self._eventful
+
+    def _note_step_in_backward(self, optimizer: Any) -> None:
+        slots = self.inventory.slots
+        held = [slots[id(p)] for group in optimizer.param_groups for p in group["params"] if id(p) in slots]
+        self._in_backward.update(held)

@@ -1,0 +1,65 @@
+"""Knows the optimizers that train the model: those that the loop declares, and those that turn up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch.optim import Optimizer
+
+from ..measure.blocks import Ints
+from ..measure.inventory import Inventory
+from ..measure.reader import Reader
+
+_MOST_UNDECLARED = 16
+
+
+class Roster:
+    def __init__(self, declared: Callable[[], Sequence[Optimizer]], inventory: Inventory) -> None:
+        self.readers: list[Reader] = []
+        self.by_id: dict[int, Reader] = {}
+        self.owner: Ints = np.zeros(0, np.int64)
+        """For each parameter, the position of its optimizer's reader."""
+        self._declared = declared
+        self._known: list[Optimizer] = []
+        self._inventory = inventory
+        self.refresh()
+
+    def find(self, optimizer: Optimizer) -> Reader | None:
+        """The reader of an optimizer that holds some of the model, made now if it is new."""
+        if self.outdated():
+            self.refresh()
+        for reader in self.readers:
+            # Wrappers such as Lookahead and SAM share their groups with the optimizer that really steps.
+            if reader.optimizer is optimizer or reader.optimizer.param_groups is optimizer.param_groups:
+                return reader
+        held = [id(param) for group in optimizer.param_groups for param in group["params"]]
+        if not any(key in self._inventory.slots for key in held):
+            return None
+        reader = next((r for r in self.readers if list(map(id, r.held())) == held and not r.stepping), None)
+        if reader is None or any(reader.optimizer is known for known in self._known):
+            reader = Reader(optimizer, self._inventory)
+            undeclared = [r for r in self.readers if not any(r.optimizer is known for known in self._known)]
+            if len(undeclared) >= _MOST_UNDECLARED:
+                self.readers.remove(min(undeclared, key=lambda r: r.track.last_step))
+            self.readers.append(reader)
+        reader.optimizer = optimizer
+        self.refresh()
+        return reader
+
+    def outdated(self) -> bool:
+        return [*self._declared()] != self._known or not all(reader.holds_the_same() for reader in self.readers)
+
+    def refresh(self) -> None:
+        declared, table = [*self._declared()], self._inventory.table
+        for reader in self.readers:
+            reader.rebuild()
+        kept = [r for r in self.readers if r.optimizer in declared or r.optimizer not in self._known]
+        fresh = [optimizer for optimizer in declared if not any(r.optimizer is optimizer for r in kept)]
+        self.readers = [*kept, *(Reader(optimizer, self._inventory) for optimizer in fresh)]
+        self.by_id = {id(reader.optimizer): reader for reader in self.readers}
+        self._known = declared
+        self.owner = np.full(len(table), -1)
+        for position, reader in enumerate(self.readers):
+            self.owner[reader.track.slots] = position
+        table.optimized[:] = self.owner >= 0

@@ -1,0 +1,214 @@
+"""Observes a model that is spread over ranks, by adding up each rank's numbers. No weights are gathered.
+
+All ranks get the same sums, and so reach the same findings without comparing them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..measure.blocks import Floats, Ints
+from ..measure.fingerprints import Fingerprints, fingerprint
+from ..measure.moves import Moves
+from ..measure.norms import fused_norms
+from ..measure.shards import Shards
+from ..measure.statistics import LARGEST, sums
+from ..measure.track import NONE, Track, loss_value
+from ..options import Options
+from ..peers import Peers
+from ..record import NonFinite, Outcome, StepRecord
+from ..run import Run
+from ..schedule import Plan
+from .base import Observer
+
+Part = tuple[Tensor | None, int]
+
+
+class ShardedObserver(Observer):
+    def __init__(self, run: Run, options: Options, shards: Shards, peers: Peers) -> None:
+        super().__init__(run, options, shards.size)
+        self._shards, self._peers = shards, peers
+        self._params = list(self.inventory.tensors)
+        self._tracks: dict[int, Track] = {}
+        self._loss: Tensor | None = None
+        self._before: Fingerprints | None = None
+        self._latest: Fingerprints | None = None
+        self._stepped = self.table.nothing()
+        self._nonfinite: NonFinite | None = None
+        for optimizer in run.optimizers():
+            self._track(optimizer)
+
+    @property
+    def tracks(self) -> Sequence[Track]:
+        return list(self._tracks.values())
+
+    def begin(self, step: int, plan: Plan) -> None:
+        self.step, self.plan = step, plan
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._loss = loss
+
+    def announce(self, optimizer: Optimizer) -> StepRecord | None:
+        if not self.plan.shared or not self._shards.at_step():
+            return None
+        track, table = self._track(optimizer), self.table
+        slots, count = track.slots, len(track.slots)
+        fused = getattr(optimizer, "_step_supports_amp_scaling", False) and self.run.scaler is not None
+        scale = self.run.scaler.get_scale() if fused else self._shards.loss_scale() or 1.0
+        total = self._total(lambda: self._gradient_figures(slots), 2 * count + 1)
+        norms = np.where(total[count:-1] > 0, np.sqrt(total[:count]) / scale, NONE)
+        if self.plan.compare:
+            self.loss.add(total[-1] / self._peers.size)
+            self._audit(slots, scale)
+        if np.isfinite(norms).all():
+            track.ruined = False
+            track.add(self.step, norms, None)
+            self._stepped[slots] = True
+            return None
+        track.lose(self.step, math.nan)
+        params = table.mask(slots[~np.isfinite(norms)])
+        if loss_scale := self._shards.loss_scale() or (self.run.scaler and self.run.scaler.get_scale()):
+            self._nonfinite = NonFinite(Outcome.SKIPPED, params, track, scale=loss_scale)
+            return None
+        ruined, track.ruined = track.ruined, True
+        record = self.new_record()
+        record.nonfinite = NonFinite(Outcome.APPLIED, params, track, untraced_because=record.untraceable)
+        return None if ruined else record
+
+    def end(self) -> StepRecord | None:
+        self._loss = None
+        alarmed = any(track.steps >= track.alarm_at or track.surge for track in self.tracks)
+        if not (self.plan.review or alarmed or self._nonfinite):
+            self._stepped[:] = False
+            return None
+        record = self.new_record()
+        record.nonfinite, self._nonfinite = self._nonfinite, None
+        for track in self.tracks:
+            record.surges += [(track, track.surge)] if track.surge else []
+            track.surge = None
+        if self._before is not None:
+            self._compare(record)
+        self._stepped[:] = False
+        return record
+
+    def new_record(self) -> StepRecord:
+        record = super().new_record()
+        record.untraceable = f"run once in a single process, without {self._shards.name}, to get the line"
+        record.hidden = (
+            f"{self._shards.name} keeps whole gradients and the graph out of sight, so grad_erased, stale_grad, "
+            "unregistered, detached_loss, dead_units, rank_mismatch and histograms are off, unexpected_change sees only "
+            "frozen parameters, and findings have no line"
+        )
+        return record
+
+    def _track(self, optimizer: Optimizer) -> Track:
+        """The track of an optimizer, with its parameters and learning rates brought up to date."""
+        table, shards, known = self.table, self._shards, self.inventory.slots
+        key = 0 if shards.one_optimizer else id(optimizer)
+        new = key not in self._tracks
+        track = self._tracks.setdefault(key, Track(table, type(optimizer).__name__))
+        table.trainable[:] = [param is not None and param.requires_grad for param in self._params]
+        if not (new or self.plan.compare):
+            return track
+        groups = [[known[id(p)] for p in group["params"] if id(p) in known] for group in optimizer.param_groups]
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        if shards.one_optimizer:
+            held = [slot for slot, param in enumerate(self._params) if param is not None and not table.is_buffer[slot]]
+            groups = [[slot for slot in held if shards.is_optimized(self._params[slot])]]  # type: ignore[arg-type]
+            rates = [max(rate or 0.0 for rate in rates)]
+        track.slots = np.array(list(dict.fromkeys(slot for group in groups for slot in group)), np.int64)
+        table.optimized[track.slots] = True
+        for group, rate in zip(groups, rates, strict=True):
+            table.note_rate(np.array(group, np.int64), rate, scheduled=True)
+        return track
+
+    def _parts(self, read: Callable[[Tensor], Part], slots: Ints) -> tuple[list[Tensor | None], Floats]:
+        parts = [(None, 1) if (param := self._params[slot]) is None else read(param) for slot in slots.tolist()]
+        return [part for part, _ in parts], np.array([copies for _, copies in parts], float)
+
+    def _gradient_figures(self, slots: Ints) -> Floats:
+        grads, copies = self._parts(self._shards.gradient, slots)
+        present = np.array([grad is not None for grad in grads], bool)
+        squares = np.zeros(len(slots))
+        squares[present] = fused_norms([grad for grad in grads if grad is not None]) ** 2
+        loss = loss_value(self._loss) if self.plan.compare else 0.0
+        return np.concatenate([squares / copies, present, [loss]])
+
+    def _audit(self, slots: Ints, scale: float) -> None:
+        table, count = self.table, len(slots)
+
+        def measure() -> Floats:
+            grads, copies = self._parts(self._shards.gradient, slots)
+            weights, weight_copies = self._parts(self._shards.weight, slots)
+            figures = sums(grads)
+            largest = np.zeros((self._peers.size, count))  # a row for each rank turns a sum into a gather
+            largest[self._peers.rank] = figures[:, LARGEST]
+            self._before = self._before or self._fingerprint()
+            additive = [*(figures[:, :LARGEST].T / copies), sums(weights, squares_only=True)[:, 0] / weight_copies]
+            return np.concatenate([*additive, [grad is not None for grad in grads], *largest])
+
+        total = self._total(measure, (5 + self._peers.size) * count).reshape(-1, count).T
+        if self.gauges.wanted:
+            live, figures = table.trainable[slots], self.gauges.figures
+            gradients = np.column_stack([total[:, :LARGEST], total[:, 5:].max(1)])
+            self.gauges.follow_names()
+            figures.measured[slots] = False
+            figures.set_gradients(slots[live], gradients[live], table.size[slots[live]], total[live, 4] == 0, scale)
+            figures.set_weights(slots, total[:, 3])
+            self.gauges.fresh = True
+
+    def _compare(self, record: StepRecord) -> None:
+        table, size = self.table, len(self.table)
+        everything = np.arange(size)
+
+        def measure() -> Floats:
+            before, now = self._before, self._fingerprint()
+            assert before is not None
+            copies = self._parts(self._weight, everything)[1]
+            loose = np.flatnonzero(table.trainable & ~table.optimized)
+            fed = table.mask(loose[self._gradient_figures(loose)[: len(loose)] > 0])
+            since = now.differs(self._latest or before)
+            self._latest = now
+            squares = [now.norms(values) ** 2 / copies for values in (now.values - before.values, now.values)]
+            return np.concatenate([now.differs(before), since, fed, *squares])
+
+        changed, changed_since, fed, update, weight = self._total(measure, 5 * size).reshape(5, size)
+        self._before = None
+        record.moves = moves = Moves.none(size)
+        own = self._stepped
+        moves.stepped, moves.moved = own.copy(), own & (changed > 0)
+        moves.dragged = own & (changed > 0) & ~table.trainable
+        moves.compared = ~table.optimized & table.exists
+        moves.written = moves.compared & (changed_since > 0)
+        moves.spoiled = moves.moved & ~np.isfinite(update)
+        moves.weight = np.sqrt(weight)
+        table.has_moved |= moves.moved
+        table.driven |= moves.written & table.trainable
+        table.write_known |= ~table.must_not_change  # a shard cannot be matched with the one that it may be a copy of
+        record.audited, record.loose_gradient = True, fed > 0
+        self.gauges.note_updates(np.flatnonzero(own), np.sqrt(update))
+
+    def _weight(self, tensor: Tensor) -> Part:
+        is_buffer = self.table.is_buffer[self.inventory.slots[id(tensor)]]
+        return (tensor, self._peers.size) if is_buffer else self._shards.weight(tensor)
+
+    def _fingerprint(self) -> Fingerprints:
+        return fingerprint(self._parts(self._weight, np.arange(len(self.table)))[0])
+
+    def _total(self, measure: Callable[[], Floats], size: int) -> Floats:
+        """Add up a vector over the ranks. If measuring fails on one, it fails on all, after the collective."""
+        vector = np.zeros(size + 1)
+        failure = None
+        try:
+            vector[:-1] = measure()
+        except Exception as error:
+            failure, vector[-1] = error, 1
+        total = self._peers.total(vector)
+        if total[-1]:
+            raise failure or RuntimeError("the watcher failed on another rank")
+        return total[:-1]
