@@ -70,6 +70,7 @@ class StepRecord:
     trace: Trace | None = None
     untraceable: str = ""
     """Why no trace can be had, and how to get one; empty if one can."""
+    compiled: bool = False
     nonfinite: NonFinite | None = None
     surges: list[tuple[Track, Surge]] = field(default_factory=list)
     fates: Fates | None = None

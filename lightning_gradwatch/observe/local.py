@@ -164,6 +164,7 @@ class LocalObserver(Observer):
         record = super().new_record()
         exhausted = "this run has used up its traces; resume it to get the line" * self._schedule.out_of_traces
         record.untraceable = self.tracing.obstacle or exhausted
+        record.compiled = bool(self.options.explain) and self.tracing.compiled
         record.idle_units = {**self.audit.units.open, **self.audit.units.finished}
         return record
 

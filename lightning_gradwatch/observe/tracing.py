@@ -36,14 +36,14 @@ class Tracing:
             return "`GradWatch(explain=True)` will give the line"
         if self.failed:
             return "the tracer has been turned off by an internal error"
-        return "run once without `torch.compile` to get the line" if self._compiled else ""
+        return "run once without `torch.compile` to get the line" if self.compiled else ""
 
     @cached_property
-    def _compiled(self) -> bool:
+    def compiled(self) -> bool:
         return runs_compiled_code(self._run.model, self._run.callers)
 
     def model_changed(self) -> None:
-        vars(self).pop("_compiled", None)
+        vars(self).pop("compiled", None)
 
     def open(self) -> None:
         if self.tracer is None and not self.obstacle:

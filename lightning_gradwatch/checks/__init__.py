@@ -1,0 +1,25 @@
+"""One check a file: records in, suspicions out. The docstring of each class is its page in the manual."""
+
+from .base import Check
+from .dead_units import DeadUnits
+from .detached_loss import DetachedLoss
+from .exploding_grad import ExplodingGrad
+from .grad_erased import GradErased
+from .no_grad import NoGrad
+from .nonfinite_grad import NonFiniteGrad
+from .not_observed import NotObserved
+from .not_optimized import NotOptimized
+from .not_updated import NotUpdated
+from .rank_mismatch import RankMismatch
+from .stale_grad import StaleGrad
+from .unexpected_change import UnexpectedChange
+from .unregistered import Unregistered
+from .vanishing_grad import VanishingGrad
+from .zero_grad import ZeroGrad
+
+# Errors come first, so that a warning about a line that is already reported can be dropped.
+CHECKS: tuple[type[Check], ...] = (
+    *(NoGrad, ZeroGrad, NonFiniteGrad, GradErased, StaleGrad),
+    *(NotOptimized, NotUpdated, UnexpectedChange, Unregistered, RankMismatch),
+    *(DetachedLoss, VanishingGrad, ExplodingGrad, DeadUnits, NotObserved),
+)

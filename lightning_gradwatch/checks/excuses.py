@@ -1,0 +1,43 @@
+"""Evidence of correct practice that several checks share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..measure.table import ParamTable
+from ..naming import owner
+from ..record import StepRecord
+
+
+def too_small(table: ParamTable) -> Mask:
+    """The gradients that are far below the model's larger ones and small in themselves, or minute outright."""
+    reference, level = table.reference_level(), table.level
+    small: Mask = (level < min(reference - 5, -4)) | (level < min(reference - 4, -6))
+    return table.learning & (small | (level + 0.5 * np.log10(np.maximum(table.size, 1)) < -6))
+
+
+def biases_of(table: ParamTable, chosen: Mask, healthy: Mask) -> Mask:
+    """The biases among `chosen` whose own layer has a healthy weight.
+
+    A softmax, a normalisation or a difference after a layer cancels its bias and nothing else.
+    """
+    found = table.nothing()
+    biases = [slot for slot in np.flatnonzero(chosen & (table.ndim <= 1)) if _is_bias(table.names[slot])]
+    if biases:
+        fine = {owner(table.names[slot]) for slot in np.flatnonzero(healthy) if not _is_bias(table.names[slot])}
+        found[[slot for slot in biases if owner(table.names[slot]) in fine]] = True
+    return found
+
+
+def are_copies(record: StepRecord, slots: Sequence[int]) -> bool:
+    """Whether these parameters together mirror others that are being trained, as a target network does."""
+    sizes, twins = record.params.size, record.twins(slots)
+    matrices = any(record.params.ndim[slot] > 1 for slot in twins)  # all norm layers start alike
+    return matrices and bool(sizes[list(twins)].sum() >= 0.9 * sizes[list(slots)].sum())
+
+
+def _is_bias(name: str) -> bool:
+    return "bias" in name.rpartition(".")[2]

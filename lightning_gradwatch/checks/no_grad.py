@@ -1,0 +1,150 @@
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..measure.track import unusual_gap
+from ..record import StepRecord
+from ..suspicion import Cause, Need, Standing, Suspicion
+from ..trace.cuts import Gap, explainer
+from ..trace.facts import Trace
+from . import causes
+from .base import Check, grouped, look_again, with_hint
+from .excuses import are_copies
+from .streaks import EXCUSED, Judge, Streaks, Verdict
+
+_SYMPTOM = "{subject} {gets|get} no gradient"
+_COPY = Cause(
+    "copy",
+    "{subject} {runs|run} without a graph and {mirrors|mirror} parameters that are trained, as a target network does",
+    "call `requires_grad_(False)` on {it|them} to make that explicit",
+)
+
+
+class NoGrad(Check):
+    """A trainable parameter's gradient stays `None`.
+
+    The parameter is in an optimizer, but `backward` never reaches it, so it keeps its initial value while the rest
+    of the model makes the loss fall. The finding tells apart a module that is never called, a result that is never
+    used, and a graph that is cut. It also covers a loss with no graph at all, and an optimizer that steps although
+    everything that it holds is frozen.
+
+    ```python
+    class Faulty(Net):
+        def forward(self, x):
+            return self.head(self.encoder(x).detach())
+    ```
+
+    ```python
+    class Mended(Net):
+        def forward(self, x):
+            return self.head(self.encoder(x))
+    ```
+
+    A cut is an error within five steps. A module that is never called is a note until `patience` runs out or the fit
+    ends, and one that has had gradients before stays a note. Under DDP without `find_unused_parameters`, any missing
+    gradient is an error at once, because DDP is about to fail.
+    """
+
+    name = "no_grad"
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self._streaks = Streaks(_SYMPTOM)
+        self._copies: set[int] = set()
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        table = record.params
+        if record.fatal_unused is not None:
+            yield from self._fatal(record, record.fatal_unused)
+        excused = table.dropped | table.driven | table.must_not_change | table.settled(self.name)
+        # `zero_grad(set_to_none=False)` leaves zeros where there would be None.
+        chosen = table.learning & (table.absent > 0) & (table.is_none | table.had_nonzero) & ~excused
+        due = table.absent >= unusual_gap(table, np.arange(len(table)))
+
+        def blind(slot: int) -> Verdict:
+            text = "`backward` does not reach {subject}: {it is|they are} not called, or cut from the graph"
+            cause = Cause("unreached", text, with_hint(f"connect {{it|them}} to the loss, {causes.OR_FREEZE}", record))
+            standing = Standing.HARMLESS if table.had_nonzero[slot] else Standing.UNPROVEN
+            return Verdict(standing, cause) if table.is_none[slot] else EXCUSED
+
+        yield from self._streaks.follow(
+            record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, chosen), blind
+        )
+        yield from self._idle_optimizers(record)
+
+    def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
+        if not record.graphless_loss:
+            return
+        table = record.params
+        slots = np.flatnonzero(table.learning if table.learning.any() else table.exists & table.optimized)
+        hint = record.untraceable or '`GradWatch(explain="always")` will give the line'
+        cause = Cause("no_graph", "the loss has no graph", "compute it from the model's output with torch operations")
+        if not table.learning.any():
+            cause = Cause("no_graph", "no optimized parameter requires a gradient", "unfreeze what should learn")
+        elif record.trace is None:
+            cause = replace(cause, help=f"{cause.help}; {hint}")
+        else:
+            found = filter(None, map(explainer(record.trace), slots.tolist()))
+            cuts = Counter(causes.of_missing(missing) for missing in found if missing.gap is Gap.CUT)
+            cause = cuts.most_common(1)[0][0] if cuts else cause
+        yield Suspicion(slots, Standing.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        table = record.params
+        if kind == "idle_optimizer":
+            return table.trainable
+        return ((table.absent == 0) & (table.steps > 0) & (kind != "no_graph")) | table.driven
+
+    def _judge(self, record: StepRecord, trace: Trace, chosen: Mask) -> Judge:
+        table, explain = record.params, explainer(trace)
+        found = {slot: explain(slot) for slot in np.flatnonzero(chosen).tolist()}
+        cut = table.mask([slot for slot, missing in found.items() if missing and missing.gap is Gap.CUT])
+        for _, slots in grouped(cut & ~table.had_any, lambda slot: getattr(found[slot], "where", None)):
+            if are_copies(record, slots.tolist()):
+                self._copies.update(slots.tolist())
+
+        def judge(slot: int) -> Verdict | None:
+            if (missing := found[slot]) is None:
+                return None
+            if not table.is_none[slot] and (missing.gap is Gap.WITHHELD or (missing.op and missing.op.sealed)):
+                return EXCUSED  # the graph does reach it, so the zeros are real
+            if slot in self._copies:
+                return Verdict(Standing.HARMLESS, _COPY)
+            cause, had = causes.of_missing(missing), bool(table.had_nonzero[slot])
+            if missing.gap in (Gap.CUT, Gap.WITHHELD):
+                return Verdict(Standing.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
+            if had and missing.gap is not Gap.NO_BACKWARD:
+                text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
+                return Verdict(Standing.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
+            return Verdict(Standing.PROVEN, cause, 5) if missing.gap is Gap.DEAD_END else Verdict(Standing.UNPROVEN, cause)
+
+        return judge
+
+    def _fatal(self, record: StepRecord, unused: Mask) -> Iterator[Suspicion]:
+        explain = explainer(record.trace) if record.trace else lambda slot: None
+        unknown = Cause("unreached", "`backward` did not reach {subject} on this step", "use {it|them} on every step")
+        for cause, slots in grouped(unused, lambda s: causes.of_missing(found) if (found := explain(s)) else unknown):
+            advice = f"{cause.help}; if skipping is intended, use `DDPStrategy(find_unused_parameters=True)`"
+            yield Suspicion(slots, Standing.PROVEN, _SYMPTOM + ", which DDP waits for", replace(cause, help=advice))
+
+    def _idle_optimizers(self, record: StepRecord) -> Iterator[Suspicion]:
+        table = record.params
+        for track in record.tracks:
+            slots = track.slots[~table.must_not_change[track.slots]]
+            if not track.idle or not len(slots):
+                continue
+            if track.idle < 3:
+                yield from look_again(slots, Need.AUDIT)
+            cause = Cause(
+                "idle_optimizer",
+                f"{track.name} steps, but every parameter that it holds has `requires_grad=False`",
+                "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`",
+            )
+            wasted = track.idle >= 3 and record.fates is not None and record.fates.fruitless
+            standing = Standing.PROVEN if wasted else Standing.UNPROVEN
+            yield Suspicion(slots, standing, _SYMPTOM, cause, np.full(len(slots), track.idle))

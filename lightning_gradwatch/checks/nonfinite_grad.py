@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..record import NonFinite, Outcome, StepRecord
+from ..suspicion import Cause, Standing, Suspicion
+from ..trace.nonfinite import Stage, first_nonfinite
+from .base import Check
+
+_SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
+_MOST_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
+
+
+class NonFiniteGrad(Check):
+    """A gradient holds NaN or Inf, or an update writes one into a weight.
+
+    The finding comes before the update that would apply the gradient, and names the first operation, forward or
+    backward, whose bad value really reaches the parameter. To find it, the batch is replayed once under the tracer.
+    In strict mode the weights stay intact.
+
+    ```python
+    class Faulty(Net):
+        def training_step(self, batch):
+            x, y = batch
+            error = (self(x) - y) * (y > 0)
+            return error.square().sqrt().mean()
+    ```
+
+    ```python
+    class Mended(Net):
+        def training_step(self, batch):
+            x, y = batch
+            error = (self(x) - y) * (y > 0)
+            return (error.square() + 1e-8).sqrt().mean()
+    ```
+
+    An overflow that a gradient scaler skips is normal, unless 50 steps in a row are skipped or the scale falls below
+    1/16. A bad gradient that the module's own hook cleans is a note. The replay needs a single process and automatic
+    optimisation; elsewhere `explain="always"` gives the line.
+    """
+
+    name = "nonfinite_grad"
+    survives_ruin = True
+
+    def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
+        event, table = record.nonfinite, record.params
+        if event is None or event.outcome is not Outcome.APPLIED:
+            return
+        if event.bad_weights is None or not event.bad_weights.any():
+            yield Suspicion(np.flatnonzero(event.params), Standing.PROVEN, _SYMPTOM, _origin(event))
+        elif not (event.bad_weights & table.settled(self.name)).any():
+            yield _spoiled(record, event.bad_weights, "the last update, or a write since then,")
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        if record.moves and record.moves.spoiled.any() and not any(track.ruined for track in record.tracks):
+            yield _spoiled(record, record.moves.spoiled, "the optimizer's update")
+        if (event := record.nonfinite) is None:
+            return
+        slots = np.flatnonzero(event.params)
+        collapsed = event.scale is not None and event.scale < _LOWEST_SCALE
+        if event.outcome is Outcome.CLEANED:
+            cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
+            yield Suspicion(slots, Standing.HARMLESS, _SYMPTOM, cause)
+        elif event.outcome is Outcome.SKIPPED and (collapsed or event.track.skipped >= _MOST_SKIPS):
+            origin = first_nonfinite(record.trace, slots.tolist()) if record.trace else None
+            text = f"the gradient scaler has skipped {event.track.skipped} steps in a row, at a scale of {event.scale:g}"
+            advice = "no scale cures this: look for NaN in the forward pass, or use bf16"
+            if origin:
+                cause = Cause("skipped", f"{text}; it starts in {origin.op.label}", advice, origin.op.where)
+            else:
+                cause = Cause("skipped", text, f'{advice}; `GradWatch(explain="always")` will give the line')
+            yield Suspicion(slots, Standing.PROVEN, _SYMPTOM, cause)
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        finite = record.params.nothing()
+        for track in record.tracks:
+            finite[track.slots] = kind in ("skipped", "gradient") and not track.skipped and not track.ruined
+        return finite
+
+
+def _spoiled(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
+    slots = np.flatnonzero(weights)
+    advice = "lower the learning rate, and check the optimizer's settings and any code that writes to the weights"
+    if any(record.params.dtypes[slot] == "float16" for slot in slots):
+        advice = 'Adam\'s `eps` of 1e-8 is zero in float16: set `eps=1e-4`, or use "16-mixed" or bfloat16'
+    cause = Cause("weights", f"{writer} made the weights non-finite, with no bad gradient before it", advice)
+    return Suspicion(slots, Standing.PROVEN, "{subject} {holds|hold} NaN or infinite weights", cause)
+
+
+def _origin(event: NonFinite) -> Cause:
+    origin = first_nonfinite(event.trace, np.flatnonzero(event.params).tolist()) if event.trace else None
+    if origin is None:
+        hint = event.untraced_because or 'the trace did not show it; `GradWatch(explain="always")` may give the line'
+        advice = f"look for a division, root, logarithm or softmax at the edge of its domain; {hint}"
+        return Cause("gradient", "the forward or backward pass of this batch made a value that is not finite", advice)
+    label, value = origin.op.label, "NaN" if origin.nan else "an infinity"
+    text, advice = {
+        Stage.INPUT: (f"the data that goes into {label} holds {value}", "clean the data, or mask it before it is used"),
+        Stage.FORWARD: (
+            f"{label} gives {value} in the forward pass",
+            "keep its inputs within its domain; masking the result afterwards does not protect the gradient",
+        ),
+        Stage.BACKWARD: (
+            f"the derivative of {label} gives {value}, although its result is finite",
+            "keep its inputs away from the edge of its domain, for example with a small epsilon",
+        ),
+    }[origin.stage]
+    return Cause("gradient", text, advice, origin.op.where)

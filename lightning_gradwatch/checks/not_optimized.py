@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..record import StepRecord
+from ..suspicion import Cause, Need, Standing, Suspicion
+from .base import Check, grouped, look_again
+from .excuses import are_copies
+
+_SYMPTOM = "{subject} {gets|get} gradients but {is|are} in no optimizer"
+_LEFT_OUT = Cause(
+    "left_out",
+    "the optimizer was built without {subject}, for example while {it was|they were} frozen",
+    "pass {it|them} to the optimizer or `add_param_group`, or call `requires_grad_(False)` on {it|them}",
+)
+_COPY = Cause(
+    "copy",
+    "{subject} {mirrors|mirror} parameters that are trained, as a target network does",
+    "call `requires_grad_(False)` on {it|them} to save the work of the backward pass",
+)
+
+
+class NotOptimized(Check):
+    """A parameter gets gradients but is in no optimizer.
+
+    It was left out, was unfrozen after the optimizer was built, or was replaced by a new tensor while the optimizer
+    holds on to the old one. For a replacement the finding gives the line.
+
+    ```python
+    class Faulty(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.head.parameters())
+    ```
+
+    ```python
+    class Mended(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+    ```
+
+    Not reported: a parameter that your own code updates, and one listed in `frozen`. A copy of a trained network is
+    a note.
+    """
+
+    name = "not_optimized"
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self._copies: set[int] = set()
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        table, fed = record.params, record.params.nothing()
+        if record.loose_gradient is not None:
+            fed = record.loose_gradient & (record.fates.received if record.fates else True)
+        excused = self.recovered(record, "") | table.must_not_change
+        counts = self.tally(record, "audits", fed & ~excused, excused)
+        # A hand-written loop may step an optimizer that nobody has heard of yet, after a few batches.
+        enough = 1 if record.final else 2 if record.automatic else 5
+        yield from look_again(fed & (counts > 0) & (counts < enough), Need.AUDIT)
+        new = np.flatnonzero(fed & (counts == 1) & ~table.had_any).tolist()
+        if new and not any(slot in table.replaced_at for slot in new) and are_copies(record, new):
+            self._copies.update(new)
+        for (where, copy), slots in grouped(counts >= enough, lambda s: (table.replaced_at.get(s), s in self._copies)):
+            if where:
+                text = "a new tensor was registered as {subject} after the optimizer was built"
+                advice = "change the values in place, or give the new tensor to the optimizer with `add_param_group`"
+                yield Suspicion(slots, Standing.PROVEN, _SYMPTOM, Cause("replaced", text, advice, where))
+            else:
+                yield Suspicion(slots, Standing.HARMLESS if copy else Standing.PROVEN, _SYMPTOM, _COPY if copy else _LEFT_OUT)
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        table = record.params
+        return table.optimized | ~table.trainable | table.driven

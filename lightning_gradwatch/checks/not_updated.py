@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..measure.blocks import Ints, Mask
+from ..record import StepRecord
+from ..suspicion import Cause, Need, Standing, Suspicion
+from .base import Check, grouped, look_again
+from .excuses import biases_of, too_small
+
+_PROOF = 5
+_SPACING = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+_SYMPTOM = "{subject} {has|have} gradients but {does|do} not move"
+_NEVER_STEPPED = Cause("never_stepped", "{its|their} optimizer has never stepped", "call `step()` on that optimizer")
+_UNEXPLAINED = Cause(
+    "unexplained",
+    "the optimizer steps, and leaves the values bit for bit the same",
+    "check the optimizer's settings, and any clipping or scaling of the gradients",
+)
+
+
+class NotUpdated(Check):
+    """A parameter has an optimizer and a gradient, yet does not move.
+
+    The learning rate is zero, the update is smaller than the spacing of the parameter's dtype and rounds away, or
+    the optimizer never steps.
+
+    ```python
+    class Faulty(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=self.trainer.max_epochs)
+            return [optimizer], [{"scheduler": decay, "interval": "step"}]
+    ```
+
+    ```python
+    class Mended(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            steps = self.trainer.estimated_stepping_batches
+            decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
+            return [optimizer], [{"scheduler": decay, "interval": "step"}]
+    ```
+
+    A few steps at a rate of zero, at the start of a warm-up or the end of a decay, are normal. A parameter that has
+    moved and then stands still at a rate above zero counts as converged.
+    """
+
+    name = "not_updated"
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        table = record.params
+        chosen = table.learning & ~table.driven & ~table.must_not_change
+        still = self._count_standstills(record)
+        yield from self._resting(record, chosen & table.had_nonzero & (table.resting_since >= 0), still)
+        yield from self._stuck(record, chosen & ~table.has_moved & (table.resting_since < 0) & (still > 0), still)
+        if len(slots := np.flatnonzero(chosen & (table.owed_since >= 0) & (table.last_step < 0))):
+            yield Suspicion(slots, Standing.UNPROVEN, _SYMPTOM, _NEVER_STEPPED, record.step - table.owed_since[slots])
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        table = record.params
+        moved = record.moves.moved if record.moves else table.nothing()
+        by_kind = {"never_stepped": table.last_step >= 0, "zero_rate": table.resting_since < 0}
+        recovered: Mask = moved | table.driven | ~table.trainable | by_kind.get(kind, False)
+        return recovered
+
+    def _count_standstills(self, record: StepRecord) -> Ints:
+        table, moves = record.params, record.moves
+        if moves is None:
+            return self.tally(record, "audits", table.nothing(), table.nothing())
+        rate = table.column("rate_when_audited", np.nan)
+        warming_up = table.lr > rate
+        rate[moves.stepped] = table.lr[moves.stepped]
+        unmoved = moves.stepped & ~moves.moved & (table.absent == 0) & ~warming_up
+        table.column("weight_when_audited", np.nan)[moves.stepped] = moves.weight[moves.stepped]
+        return self.tally(record, "audits", unmoved, moves.moved | warming_up)
+
+    def _resting(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
+        table = record.params
+        if not chosen.any():
+            return
+        rest = table.steps - table.resting_since
+        enough = np.maximum(_PROOF, np.minimum(self.patience, table.resting_since // 10))
+        if (early := chosen & (rest < enough)).any():
+            yield from look_again(early, Need.AUDIT, int((enough - rest)[early].min()))
+        yield from look_again(chosen & ~early & (still == 0) & (not record.audited), Need.AUDIT)
+        others_move = bool((table.learning & (table.resting_since < 0)).any())
+        for (scheduled, fell), slots in grouped(chosen & ~early & (still > 0), lambda s: (table.scheduled[s], table.has_moved[s])):
+            text = f"the learning rate has been 0 for {rest[slots].min()} steps"
+            advice = "set a learning rate above 0, or freeze {subject} with `requires_grad_(False)`"
+            if scheduled:
+                text += ", since the scheduler took it there" if fell else ", and the scheduler has not raised it"
+                advice = 'check that the schedule\'s length and its "interval" are both in steps, or both in epochs'
+            standing = Standing.UNPROVEN if scheduled and others_move else Standing.PROVEN
+            yield Suspicion(slots, standing, _SYMPTOM, Cause("zero_rate", text, advice), rest[slots])
+
+    def _stuck(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
+        table = record.params
+        if not chosen.any():
+            return
+        faint = chosen & (table.level < table.reference_level() - 3)
+        chosen = chosen & ~too_small(table) & ~biases_of(table, faint, table.has_moved)
+        yield from look_again(chosen & (still < _PROOF), Need.AUDIT)
+        weight_rms = table.column("weight_when_audited", np.nan) / np.sqrt(np.maximum(table.size, 1))
+        update = table.lr * np.minimum(1, 10**table.level)  # Adam's or SGD's, whichever is smaller
+
+        def rounding_dtype(slot: int) -> str:
+            dtype = table.dtypes[slot]
+            too_large = update[slot] >= _SPACING.get(dtype, 0) * weight_rms[slot]
+            return dtype if table.lr[slot] > 0 and not too_large else ""
+
+        for dtype, slots in grouped(chosen & (still >= _PROOF), rounding_dtype):
+            text = f"the update rounds away in {dtype}, at a learning rate of {table.lr[slots].max():.1e}"
+            advice = "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
+            cause = Cause("rounding", text, advice) if dtype else _UNEXPLAINED
+            yield Suspicion(slots, Standing.PROVEN if dtype else Standing.UNPROVEN, _SYMPTOM, cause, table.steps[slots])

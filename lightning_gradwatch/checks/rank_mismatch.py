@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..measure.blocks import Mask
+from ..record import StepRecord
+from ..suspicion import Cause, Standing, Suspicion
+from ..trace.frames import Where
+from .base import Check, grouped
+
+_UNREDUCED = Cause(
+    "unreduced",
+    "{subject} {was|were} frozen or absent when DDP wrapped the model, so {its|their} gradients are not averaged",
+    "leave {it|them} trainable until the fit has started, and freeze {it|them} afterwards, or start a new fit",
+)
+_ADVICE = "make the write the same on all ranks, or broadcast the result from rank 0"
+_UNKNOWN = Cause("diverged", "the ranks made different updates, or wrote different values", _ADVICE)
+
+
+class RankMismatch(Check):
+    """Under DDP, the ranks hold different weights.
+
+    Each rank then trains a model of its own, the loss falls as usual, and the checkpoint keeps only that of rank 0.
+    The usual causes are a parameter that is unfrozen after DDP has wrapped the model, and a write that each rank
+    makes with its own data or random numbers.
+
+    ```python
+    class Faulty(Net):
+        def __init__(self):
+            super().__init__()
+            self.encoder.requires_grad_(False)
+
+        def on_train_start(self):
+            self.encoder.requires_grad_(True)
+    ```
+
+    ```python
+    class Mended(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.encoder.requires_grad_(True)
+    ```
+
+    Checksums are compared on the first steps and on logging steps. Buffers, parameters that DDP is told to ignore,
+    and post-local SGD are left out.
+    """
+
+    name = "rank_mismatch"
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self._writers: dict[int, Where] = {}
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        if record.unreduced is None:
+            return
+        for slot, writes in record.trace.writes.items() if record.trace else ():
+            self._writers[slot] = writes[-1].op.where
+        if record.mismatch is None:
+            return
+        unreduced = record.unreduced & record.params.learning & record.params.had_nonzero
+
+        def cause(slot: int) -> Cause:
+            if unreduced[slot]:
+                return _UNREDUCED
+            if slot in self._writers:
+                return Cause("written", "each rank writes values of its own to {subject}", _ADVICE, self._writers[slot])
+            return _UNKNOWN
+
+        for found, slots in grouped(record.mismatch, cause):
+            yield Suspicion(slots, Standing.PROVEN, "{subject} {differs|differ} between ranks", found)
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        return record.params.nothing() if record.mismatch is None else ~record.mismatch

@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..record import StepRecord
+from ..suspicion import Cause, Need, Standing, Suspicion
+from .base import Check, look_again
+
+_PILED = Cause(
+    "piled",
+    "it is not cleared after the step, so each update follows the sum of all earlier gradients",
+    "call `zero_grad()` on the optimizer of {subject} before each backward pass",
+)
+_LEFTOVER = Cause(
+    "leftover",
+    "the backward pass for another optimizer leaves a gradient in {subject}, and {its|their} own step uses that too",
+    "call `zero_grad()` just before the backward pass of each optimizer's own loss, or use `toggle_optimizer`",
+)
+
+
+class StaleGrad(Check):
+    """A gradient is never cleared, so it piles up across steps.
+
+    An optimizer steps on a gradient that an earlier step has already used, or that was left behind by the loss of
+    another optimizer. The loss often falls all the same, with ever larger and more outdated updates.
+
+    ```python
+    class Faulty(Net):
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            pass
+    ```
+
+    ```python
+    class Mended(Net):
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad()
+    ```
+
+    Accumulation is not stale, because the gradient is cleared between its optimizer's step and the next backward
+    pass. The fault is a missing call, so there is no line. One that begins late is seen on the next logging step.
+    """
+
+    name = "stale_grad"
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        if (fates := record.fates) is None:
+            return
+        stale = (fates.piled | fates.leftover) & record.params.learning
+        counts = self.tally(record, "steps", stale, fates.used)
+        yield from look_again(counts == 1, Need.AUDIT)
+        for cause, chosen in ((_PILED, fates.piled), (_LEFTOVER, fates.leftover & ~fates.piled)):
+            if len(slots := np.flatnonzero(stale & chosen & (counts >= 2))):
+                yield Suspicion(slots, Standing.PROVEN, "the gradient of {subject} piles up across steps", cause)
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        fates = record.fates
+        return fates.used & ~fates.piled & ~fates.leftover if fates else record.params.nothing()

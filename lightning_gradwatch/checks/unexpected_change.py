@@ -1,0 +1,126 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..measure.moves import Moves
+from ..naming import owner
+from ..record import StepRecord
+from ..suspicion import Cause, Need, Standing, Suspicion
+from ..trace.frames import NOWHERE, Where
+from .base import Check, grouped, look_again, with_hint
+from .outside_writes import OutsideWrites
+
+_FROZEN = "{subject} {is|are} frozen but {changes|change}"
+_TWICE = "{subject} {is|are} stepped twice on the same gradient"
+_STATISTICS = Cause(
+    "statistics",
+    "a normalisation layer in training mode updates its running statistics, whatever `requires_grad` says",
+    "call `.eval()` on the layer, and again after any call to `.train()`",
+)
+
+
+class UnexpectedChange(Check):
+    """A parameter changes when it should not.
+
+    It moves while frozen or without a gradient, because momentum and weight decay act on a gradient that is zero
+    rather than `None`, or because it shares storage with another. It is overwritten outside the optimizer's step. It
+    is stepped twice on one gradient. Or it is listed in `frozen` and changes in any way, buffers included.
+
+    ```python
+    class Faulty(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.encoder.requires_grad_(batch_idx < 10)
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=False)
+    ```
+
+    ```python
+    class Mended(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.encoder.requires_grad_(batch_idx < 10)
+    ```
+
+    Not reported: EMA teachers and target networks, clamps, masks and other constraints, swaps that are undone, and
+    Lightning's own callbacks. A single overwrite is a note, and so are the moving statistics of a frozen BatchNorm
+    that is not listed in `frozen`. A rare write through `.data` is seen only if it falls at the end of an epoch or
+    just before a logging step.
+    """
+
+    name = "unexpected_change"
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self._writes = OutsideWrites()
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        yield from self._stepped_twice(record)
+        if record.moves:
+            yield from self._moved_by_a_step(record, record.moves)
+            yield from self._statistics(record, record.moves)
+        yield from self._writes.inspect(record)
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        if record.moves and kind == "momentum":
+            return record.moves.stepped & (~record.moves.moved | (record.params.trainable & (record.params.absent == 0)))
+        return record.params.nothing()
+
+    def _stepped_twice(self, record: StepRecord) -> Iterator[Suspicion]:
+        if record.listed_twice:
+            cause = Cause("listed_twice", "the optimizer's list holds {it|them} twice", "pass each parameter once")
+            yield Suspicion(np.array(record.listed_twice), Standing.PROVEN, _TWICE, cause)
+        if record.fates:
+            counts = self.tally(record, "twice", record.fates.twice, record.fates.used)
+            yield from look_again(counts == 1, Need.AUDIT)
+            if len(slots := np.flatnonzero(counts >= 2)):
+                text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
+                cause = Cause("twice", text, "give each parameter to one optimizer, and step it once")
+                yield Suspicion(slots, Standing.PROVEN, _TWICE, cause)
+
+    def _moved_by_a_step(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:
+        table, trace = record.params, record.trace
+        if moves.shares_with:
+            slot, other = next(iter(moves.shares_with.items()))
+            text = f"{table.names[slot]} shares its storage with {table.names[other]}, which the optimizer updates"
+            cause = Cause("shared", text, "copy with `.clone()` or `copy.deepcopy`", table.replaced_at.get(slot, NOWHERE))
+            yield Suspicion(np.array(list(moves.shares_with)), Standing.PROVEN, "{subject} {moves|move} with other parameters", cause)
+        moved = moves.stepped & moves.moved & ~table.mask(list(moves.shares_with))
+        silenced = moved & table.dropped & ~table.is_none & (table.absent >= 3)
+        coasting = (moved & ~table.trainable) | silenced
+        yield from look_again(table.dropped & ~table.is_none & (table.absent > 0) & (table.absent < 3), Need.AUDIT)
+
+        def line(slot: int) -> Where:
+            fills = (clear.where for clear in (trace.clears.get(slot, []) if trace else []) if clear.zero_fill)
+            return next(fills, NOWHERE)
+
+        if trace is None and not record.untraceable and not record.final:
+            yield from look_again(coasting, Need.TRACE)
+        else:
+            for where, slots in grouped(coasting, line):
+                text = "the gradient is zero or left over rather than None, so momentum and weight decay still act"
+                advice = "set `.grad = None`, as `zero_grad()` does by default, or take {it|them} out of the optimizer"
+                symptom = "{subject} {moves|move} without a gradient" if silenced[slots].any() else _FROZEN
+                yield Suspicion(slots, Standing.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where))
+        forbidden = table.must_not_change & ((moved & ~coasting) | (moves.dragged & ~moves.stepped))
+        if forbidden.any():
+            text = "{subject} {is|are} listed in `frozen`, but the optimizer updates {it|them}"
+            cause = Cause("trained", text, "call `requires_grad_(False)` on {it|them}")
+            yield Suspicion(np.flatnonzero(forbidden), Standing.PROVEN, "{subject} must not change but {does|do}", cause)
+
+    def _statistics(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:
+        table = record.params
+        written = np.flatnonzero(moves.written & table.is_buffer).tolist()
+        if not written:
+            return
+        running = {owner(table.names[slot]) for slot in written if table.names[slot].endswith("running_mean")}
+        learning = {owner(table.names[slot]) for slot in np.flatnonzero(table.trainable)}
+        moving = table.mask([slot for slot in written if owner(table.names[slot]) in running])
+        symptom = "the running statistics {subject} {changes|change} although {its|their} layer is frozen"
+        if len(slots := np.flatnonzero(moving & table.must_not_change)):
+            yield Suspicion(slots, Standing.PROVEN, symptom, _STATISTICS)
+        unlisted = [s for s in np.flatnonzero(moving & ~table.must_not_change) if owner(table.names[s]) not in learning]
+        if unlisted:
+            yield Suspicion(np.array(unlisted), Standing.HARMLESS, symptom, _STATISTICS)

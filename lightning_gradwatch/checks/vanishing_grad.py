@@ -1,0 +1,98 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..record import StepRecord
+from ..suspicion import Cause, Standing, Suspicion
+from ..trace.facts import Trace
+from ..trace.paths import added_to_layer, biggest_change, small_factors
+from .base import Check, with_hint
+from .excuses import biases_of, too_small
+from .streaks import EXCUSED, Judge, Streaks, Verdict
+
+_ADVICE = "keep activations out of their flat ranges, shorten the path to the loss, or add normalisation or skips"
+
+
+class VanishingGrad(Check):
+    """A gradient is too small to learn from, or is mere rounding noise.
+
+    Its RMS is five orders of magnitude below the model's larger gradients and under 1e-4, four orders below and under
+    1e-6, or its norm is under 1e-6. Adam turns such noise into updates of ordinary size, so moving weights prove
+    nothing. The finding names the operation that shrinks the gradient most.
+
+    ```python
+    class Faulty(Net):
+        def forward(self, x):
+            return self.head(torch.sigmoid(self.encoder(x) - 30))
+    ```
+
+    ```python
+    class Mended(Net):
+        def forward(self, x):
+            return self.head(torch.sigmoid(self.encoder(x)))
+    ```
+
+    It is a note until `patience` runs out or the fit ends. Not reported: a gradient that is rising, a branch behind a
+    small gate that is learning, a bias that the next operation cancels, and gradients that fade as the loss does.
+    """
+
+    name = "vanishing_grad"
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self._streaks = Streaks("{subject} {has|have} a vanishing gradient")
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        table = record.params
+        tiny = too_small(table)
+        chosen = tiny & (table.absent < 5) & ~biases_of(table, tiny, table.learning & table.had_nonzero & ~tiny)
+        if record.loss.fell_by(10):
+            chosen &= table.best < table.level + 2
+        if record.loss.fell_by(1000):
+            chosen &= table.best < -6
+        start_level = table.column("vanishing_from", np.nan)
+        starts = chosen & ((table.tiny_since < 0) | (table.level > start_level + 1))
+        table.tiny_since[starts], start_level[starts] = table.steps[starts] - 1, table.level[starts]
+        table.tiny_since[~chosen] = -1
+        chosen &= ~(table.settled(self.name) | table.must_not_change | table.driven)
+        lasted = table.steps - table.tiny_since
+
+        text = "the gradient shrinks on its way back from the loss, with no one operation to blame"
+        blind = Verdict(Standing.UNPROVEN, Cause("gradual", text, with_hint(_ADVICE, record)))
+        for suspicion in self._streaks.follow(
+            record, chosen, table.tiny_since, lasted, chosen, lambda t: self._judge(record, t, tiny), lambda _: blind
+        ):
+            rms, step = 10 ** table.level[suspicion.slots].max(), record.step + 1 - lasted[suspicion.slots].max()
+            yield replace(suspicion, symptom=f"{suspicion.symptom}, of RMS {rms:.0e} or less since step {max(0, step)}")
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        recovered: Mask = record.params.tiny_since < 0
+        return recovered
+
+    def _judge(self, record: StepRecord, trace: Trace, tiny: Mask) -> Judge:
+        table = record.params
+        healthy = table.learning & table.had_nonzero & ~tiny
+
+        def judge(slot: int) -> Verdict | None:
+            backward = trace.own_pass(slot)
+            if backward is None or slot not in backward.leaves:
+                return None
+            if table.ndim[slot] <= 1 and healthy[list(added_to_layer(trace, backward, slot))].any():
+                return EXCUSED
+            if (change := biggest_change(trace, backward, slot, -1)) is None:
+                return None
+            if change.product and healthy[list(small_factors(trace, change.op) - {slot})].any():
+                return EXCUSED
+            label, calls = change.op.label, f" over {change.calls} calls" * (change.calls > 1)
+            if change.cancels:
+                text = f"the paths through {label} cancel, which leaves only rounding noise"
+                advice = "the loss does not depend on {subject}: look for a normalisation or difference that undoes it"
+                return Verdict(Standing.UNPROVEN, Cause("noise", text, advice, change.op.where))
+            text = f"{label} shrinks the gradient by orders of magnitude{calls}"
+            return Verdict(Standing.UNPROVEN, Cause("shrinks", text, _ADVICE, change.op.where))
+
+        return judge

@@ -1,0 +1,112 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from ..measure.blocks import Mask
+from ..measure.track import unusual_gap
+from ..record import StepRecord
+from ..suspicion import Cause, Standing, Suspicion
+from ..trace.facts import Trace
+from ..trace.paths import added_to_layer
+from ..trace.terms import Terms
+from ..trace.zeros import Block, Zeros
+from . import causes
+from .base import Check, with_hint
+from .excuses import biases_of
+from .streaks import EXCUSED, Judge, Streaks, Verdict
+
+_CONVERGED = 1e4
+
+
+class ZeroGrad(Check):
+    """A trainable parameter's gradient stays exactly zero.
+
+    `backward` reaches the parameter, but an operation on the way passes back only zeros: one with no slope, such as
+    `sign` or `round`, a mask or clamp that covers everything, two paths that cancel, or two factors that are both
+    zero. The finding names that operation and the step since which the gradient has been zero.
+
+    ```python
+    class Faulty(Net):
+        def forward(self, x):
+            return self.head(self.encoder(x).round())
+    ```
+
+    ```python
+    class Mended(Net):
+        def forward(self, x):
+            features = self.encoder(x)
+            return self.head(features + (features.round() - features).detach())
+    ```
+
+    A gradient that is only partly zero is normal and is never reported. Nor is a bias that the next operation
+    cancels, a branch behind a zero-initialised gate that is learning, or a loss that has reached zero. A factor of
+    zero and a mask may open later, so they are a note until `patience` runs out or the fit ends.
+    """
+
+    name = "zero_grad"
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self._streaks = Streaks("{subject} {gets|get} a gradient that is exactly zero")
+
+    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        table = record.params
+        excused = table.dropped | table.driven | table.must_not_change | table.settled(self.name)
+        chosen = table.learning & (table.absent > 0) & ~table.is_none & ~excused & ~table.settled("no_grad")
+        if record.loss.fell_by(_CONVERGED):
+            chosen &= ~table.had_nonzero
+        if not chosen.any():
+            return
+        due = table.absent >= unusual_gap(table, np.arange(len(table)))
+        cancelled = biases_of(table, chosen, table.learning & table.had_nonzero & (table.absent < table.steps / 2))
+        advice = with_hint("look for an operation without a slope, a mask or a factor of zero", record)
+        unknown = Cause("unexplained", "only zeros arrive from the loss", advice)
+
+        def blind(slot: int) -> Verdict:
+            # Without a trace, a gradient that has stopped may be that of a module which is merely not called.
+            standing = Standing.HARMLESS if table.had_nonzero[slot] else Standing.UNPROVEN
+            return EXCUSED if cancelled[slot] else Verdict(standing, unknown)
+
+        for suspicion in self._streaks.follow(
+            record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, cancelled), blind
+        ):
+            yield replace(suspicion, symptom=f"{suspicion.symptom} since step {table.absent_since[suspicion.slots].min()}")
+
+    def recovered(self, record: StepRecord, kind: str) -> Mask:
+        recovered: Mask = record.params.absent == 0
+        return recovered
+
+    def _judge(self, record: StepRecord, trace: Trace, cancelled: Mask) -> Judge:
+        table = record.params
+        zeros, terms = cache(lambda backward: Zeros(trace, backward)), cache(lambda backward: Terms(trace, backward))
+        satisfied = cache(lambda backward, stop: terms(backward).satisfied(stop))
+        stillborn = not table.had_nonzero.any()
+
+        def judge(slot: int) -> Verdict | None:
+            backward = trace.own_pass(slot)
+            if backward is None or slot not in backward.leaves:
+                return EXCUSED if table.had_nonzero[slot] and trace.complete else None  # `no_grad` explains those
+            if (stop := zeros(backward).explain(slot)) is None:
+                return None
+            cause, had = causes.of_stop(stop), bool(table.had_nonzero[slot])
+            if stop.block is Block.GATE:
+                return Verdict(Standing.HARMLESS, cause)
+            if stop.block in (Block.CANCELS, Block.FLAT_HERE):
+                partners = added_to_layer(trace, backward, slot) if table.ndim[slot] <= 1 else ()
+                if cancelled[slot] or any(table.had_nonzero[p] and not table.absent[p] for p in partners):
+                    return EXCUSED
+            if stop.block is not Block.ALWAYS_FLAT and satisfied(backward, stop):
+                return EXCUSED
+            if stop.block is Block.STUCK and had:  # it has learned its way to a bound
+                return Verdict(Standing.HARMLESS, cause)
+            if stop.block >= Block.CANCELS:
+                return Verdict(Standing.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
+            if stillborn and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
+                return Verdict(Standing.PROVEN, cause, 5)
+            return Verdict(Standing.UNPROVEN, cause)
+
+        return judge
