@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -82,3 +82,22 @@ def closest(text: str, names: Sequence[str]) -> list[str]:
         wanted, candidates, n=3, cutoff=0
     )
     return list(dict.fromkeys([*inside, *similar]))[:3]
+
+
+def unmatched(ignore: Iterable[Ignore], frozen: Iterable[Pattern], names: Callable[[], Sequence[str]]) -> list[str]:
+    """A complaint for each pattern that matches none of the model's names."""
+    # What `unregistered` reports has no name in the model.
+    wanted = [
+        ("ignore", rule.text, rule.pattern) for rule in ignore if rule.pattern and rule.checks != {"unregistered"}
+    ]
+    wanted += [("frozen", pattern.text, pattern) for pattern in frozen]
+    known = names() if wanted else []
+    complaints = []
+    for option, text, pattern in wanted:
+        if not pattern.matches(known):
+            checks = difflib.get_close_matches(text, ALL_NAMES, n=1) if option == "ignore" else []
+            near = ", ".join(map(repr, [*checks, *closest(pattern.text, known)]))
+            complaints.append(
+                f"GradWatch: the {option} entry {text!r} matches nothing in the model; the closest are {near}"
+            )
+    return complaints

@@ -51,7 +51,9 @@ class DeadUnits(Check):
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         table, trace = record.params, record.trace
-        waiting = {slot: idle for slot, idle in self._idle.items() if idle.steps >= WINDOW and slot not in self._killers}
+        waiting = {
+            slot: idle for slot, idle in self._idle.items() if idle.steps >= WINDOW and slot not in self._killers
+        }
         self._idle = {**waiting, **record.idle_units}
         steps = np.zeros(len(table), np.int64)
         steps[list(self._idle)] = [idle.steps for idle in self._idle.values()]

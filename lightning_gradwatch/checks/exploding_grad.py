@@ -92,7 +92,9 @@ class ExplodingGrad(Check):
         hopeless = record.final or track.ruined or bool(record.untraceable)
         if blast.reported:
             need = Need.NOTHING if cause or hopeless else Need.TRACE
-            yield Suspicion(blast.slots, Standing.PENDING, symptom, cause or _vague(record, blast), need=need, amends=True)
+            yield Suspicion(
+                blast.slots, Standing.PENDING, symptom, cause or _vague(record, blast), need=need, amends=True
+            )
         elif cause or hopeless or age >= _REPORT_AFTER:
             blast.reported = True
             yield Suspicion(blast.slots, Standing.PROVEN, symptom, cause or _vague(record, blast))

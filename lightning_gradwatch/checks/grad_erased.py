@@ -96,5 +96,7 @@ class GradErased(Check):
         yield from look_again(hopeful & ~seen, Need.AUDIT if record.untraceable else Need.TRACE)
         for where, slots in grouped(ripe, lambda slot: self._lines.get(slot, NOWHERE)):
             text = "it is cleared before the next backward pass, with no step in between, so that pass is wasted"
-            cause = Cause("discarded", text, with_hint("clear gradients only after the optimizer's step", record), where)
+            cause = Cause(
+                "discarded", text, with_hint("clear gradients only after the optimizer's step", record), where
+            )
             yield Suspicion(slots, Standing.PROVEN if seen[slots].all() else Standing.HARMLESS, _SYMPTOM, cause)

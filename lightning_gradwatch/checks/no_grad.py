@@ -121,7 +121,9 @@ class NoGrad(Check):
             if had and missing.gap is not Gap.NO_BACKWARD:
                 text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
                 return Verdict(Standing.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
-            return Verdict(Standing.PROVEN, cause, 5) if missing.gap is Gap.DEAD_END else Verdict(Standing.UNPROVEN, cause)
+            return (
+                Verdict(Standing.PROVEN, cause, 5) if missing.gap is Gap.DEAD_END else Verdict(Standing.UNPROVEN, cause)
+            )
 
         return judge
 

@@ -66,7 +66,9 @@ class NonFiniteGrad(Check):
             yield Suspicion(slots, Standing.HARMLESS, _SYMPTOM, cause)
         elif event.outcome is Outcome.SKIPPED and (collapsed or event.track.skipped >= _MOST_SKIPS):
             origin = first_nonfinite(record.trace, slots.tolist()) if record.trace else None
-            text = f"the gradient scaler has skipped {event.track.skipped} steps in a row, at a scale of {event.scale:g}"
+            text = (
+                f"the gradient scaler has skipped {event.track.skipped} steps in a row, at a scale of {event.scale:g}"
+            )
             advice = "no scale cures this: look for NaN in the forward pass, or use bf16"
             if origin:
                 cause = Cause("skipped", f"{text}; it starts in {origin.op.label}", advice, origin.op.where)

@@ -69,7 +69,9 @@ class NotOptimized(Check):
                 advice = "change the values in place, or give the new tensor to the optimizer with `add_param_group`"
                 yield Suspicion(slots, Standing.PROVEN, _SYMPTOM, Cause("replaced", text, advice, where))
             else:
-                yield Suspicion(slots, Standing.HARMLESS if copy else Standing.PROVEN, _SYMPTOM, _COPY if copy else _LEFT_OUT)
+                yield Suspicion(
+                    slots, Standing.HARMLESS if copy else Standing.PROVEN, _SYMPTOM, _COPY if copy else _LEFT_OUT
+                )
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         table = record.params

@@ -87,7 +87,9 @@ class NotUpdated(Check):
             yield from look_again(early, Need.AUDIT, int((enough - rest)[early].min()))
         yield from look_again(chosen & ~early & (still == 0) & (not record.audited), Need.AUDIT)
         others_move = bool((table.learning & (table.resting_since < 0)).any())
-        for (scheduled, fell), slots in grouped(chosen & ~early & (still > 0), lambda s: (table.scheduled[s], table.has_moved[s])):
+        for (scheduled, fell), slots in grouped(
+            chosen & ~early & (still > 0), lambda s: (table.scheduled[s], table.has_moved[s])
+        ):
             text = f"the learning rate has been 0 for {rest[slots].min()} steps"
             advice = "set a learning rate above 0, or freeze {subject} with `requires_grad_(False)`"
             if scheduled:
@@ -113,6 +115,8 @@ class NotUpdated(Check):
 
         for dtype, slots in grouped(chosen & (still >= _PROOF), rounding_dtype):
             text = f"the update rounds away in {dtype}, at a learning rate of {table.lr[slots].max():.1e}"
-            advice = "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
+            advice = (
+                "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
+            )
             cause = Cause("rounding", text, advice) if dtype else _UNEXPLAINED
             yield Suspicion(slots, Standing.PROVEN if dtype else Standing.UNPROVEN, _SYMPTOM, cause, table.steps[slots])

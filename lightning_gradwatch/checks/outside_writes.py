@@ -127,7 +127,9 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
             return EXCUSED
         if accidental or not informed:
             return fault(accidental or own[-1], f"changes {{subject}} in place {phase}, although frozen", _KEEP_IT)
-        return fault(own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant", Standing.HARMLESS)
+        return fault(
+            own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant", Standing.HARMLESS
+        )
 
     if moves is None or moves.drift[slot] == 0:  # put back before the next step
         return EXCUSED

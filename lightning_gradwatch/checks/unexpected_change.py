@@ -65,7 +65,9 @@ class UnexpectedChange(Check):
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         if record.moves and kind == "momentum":
-            return record.moves.stepped & (~record.moves.moved | (record.params.trainable & (record.params.absent == 0)))
+            return record.moves.stepped & (
+                ~record.moves.moved | (record.params.trainable & (record.params.absent == 0))
+            )
         return record.params.nothing()
 
     def _stepped_twice(self, record: StepRecord) -> Iterator[Suspicion]:
@@ -85,8 +87,15 @@ class UnexpectedChange(Check):
         if moves.shares_with:
             slot, other = next(iter(moves.shares_with.items()))
             text = f"{table.names[slot]} shares its storage with {table.names[other]}, which the optimizer updates"
-            cause = Cause("shared", text, "copy with `.clone()` or `copy.deepcopy`", table.replaced_at.get(slot, NOWHERE))
-            yield Suspicion(np.array(list(moves.shares_with)), Standing.PROVEN, "{subject} {moves|move} with other parameters", cause)
+            cause = Cause(
+                "shared", text, "copy with `.clone()` or `copy.deepcopy`", table.replaced_at.get(slot, NOWHERE)
+            )
+            yield Suspicion(
+                np.array(list(moves.shares_with)),
+                Standing.PROVEN,
+                "{subject} {moves|move} with other parameters",
+                cause,
+            )
         moved = moves.stepped & moves.moved & ~table.mask(list(moves.shares_with))
         silenced = moved & table.dropped & ~table.is_none & (table.absent >= 3)
         coasting = (moved & ~table.trainable) | silenced
@@ -103,12 +112,16 @@ class UnexpectedChange(Check):
                 text = "the gradient is zero or left over rather than None, so momentum and weight decay still act"
                 advice = "set `.grad = None`, as `zero_grad()` does by default, or take {it|them} out of the optimizer"
                 symptom = "{subject} {moves|move} without a gradient" if silenced[slots].any() else _FROZEN
-                yield Suspicion(slots, Standing.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where))
+                yield Suspicion(
+                    slots, Standing.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where)
+                )
         forbidden = table.must_not_change & ((moved & ~coasting) | (moves.dragged & ~moves.stepped))
         if forbidden.any():
             text = "{subject} {is|are} listed in `frozen`, but the optimizer updates {it|them}"
             cause = Cause("trained", text, "call `requires_grad_(False)` on {it|them}")
-            yield Suspicion(np.flatnonzero(forbidden), Standing.PROVEN, "{subject} must not change but {does|do}", cause)
+            yield Suspicion(
+                np.flatnonzero(forbidden), Standing.PROVEN, "{subject} must not change but {does|do}", cause
+            )
 
     def _statistics(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:
         table = record.params

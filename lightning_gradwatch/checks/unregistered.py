@@ -20,7 +20,9 @@ _COPIED = Cause(
     "convert first and wrap last, as in `nn.Parameter(tensor.float())`",
 )
 _UNSAVED = Cause("unsaved", "an optimizer trains {it|them}, but checkpoints leave {it|them} out", _HELD.help)
-_FIXED = Cause("fixed", "{it is|they are} in eval mode, yet {collects|collect} gradients", "call `requires_grad_(False)`")
+_FIXED = Cause(
+    "fixed", "{it is|they are} in eval mode, yet {collects|collect} gradients", "call `requires_grad_(False)`"
+)
 
 
 class Unregistered(Check):

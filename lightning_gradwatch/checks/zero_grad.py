@@ -74,7 +74,9 @@ class ZeroGrad(Check):
         for suspicion in self._streaks.follow(
             record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, cancelled), blind
         ):
-            yield replace(suspicion, symptom=f"{suspicion.symptom} since step {table.absent_since[suspicion.slots].min()}")
+            yield replace(
+                suspicion, symptom=f"{suspicion.symptom} since step {table.absent_since[suspicion.slots].min()}"
+            )
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         recovered: Mask = record.params.absent == 0

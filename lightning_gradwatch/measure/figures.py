@@ -27,7 +27,9 @@ class Figures(Mapping[str, Stats]):
         self.measured, self.is_none = np.pad(self.measured, (0, more)), np.pad(self.is_none, (0, more))
         self._slots = {name: slot for slot, group in enumerate(aliases) for name in group}
 
-    def set_gradients(self, slots: Ints, sums: Floats, sizes: Ints, is_none: Sequence[bool], scale: float = 1.0) -> None:
+    def set_gradients(
+        self, slots: Ints, sums: Floats, sizes: Ints, is_none: Sequence[bool], scale: float = 1.0
+    ) -> None:
         self.sums[slots, :SIZE] = sums
         self.sums[slots, SIZE] = sizes
         if scale != 1:

@@ -49,7 +49,9 @@ class Fingerprints:
         if chosen.all():
             return newer
         checksums = np.where(chosen, newer.checksums, self.checksums)
-        return Fingerprints(checksums, np.where(chosen[self.owners], newer.values, self.values), self.owners, self.scale)
+        return Fingerprints(
+            checksums, np.where(chosen[self.owners], newer.values, self.values), self.owners, self.scale
+        )
 
     def by_tensor(self, values: Floats) -> list[Floats]:
         order = np.argsort(self.owners, kind="stable")

@@ -178,7 +178,9 @@ class WeightAudit:
 
     def _sharing(self, slots: Ints, stepped: Ints) -> dict[int, int]:
         weights = self._weights()
-        address = {slot: w.untyped_storage().data_ptr() for slot in (*stepped, *slots) if (w := weights[slot]) is not None}
+        address = {
+            slot: w.untyped_storage().data_ptr() for slot in (*stepped, *slots) if (w := weights[slot]) is not None
+        }
         owners = {address[slot]: slot for slot in stepped.tolist() if slot in address}
         return {slot: owners[address[slot]] for slot in slots.tolist() if address.get(slot) in owners}
 

@@ -48,7 +48,9 @@ class Shards:
             from torch.distributed.tensor import Replicate
 
             tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
-        parts = [size for size, p in zip(tensor.device_mesh.shape, tensor.placements, strict=True) if not p.is_replicate()]
+        parts = [
+            size for size, p in zip(tensor.device_mesh.shape, tensor.placements, strict=True) if not p.is_replicate()
+        ]
         return tensor.to_local(), self.world_size // math.prod(parts)
 
 
@@ -62,8 +64,13 @@ class FlatShards(Shards):
         self._known: dict[int, tuple[int, int]] = {}
         for module in wrapped.modules():
             if (handle := vars(module).get("_handle")) is not None:
-                flat, copies = handle.flat_param, world_size // (handle.world_size if handle.uses_sharded_strategy else 1)
-                originals = zip(flat._params, flat._numels, strict=True) if flat._params else [(flat, sum(flat._numels))]
+                flat, copies = (
+                    handle.flat_param,
+                    world_size // (handle.world_size if handle.uses_sharded_strategy else 1),
+                )
+                originals = (
+                    zip(flat._params, flat._numels, strict=True) if flat._params else [(flat, sum(flat._numels))]
+                )
                 self._known.update((id(param), (size, copies)) for param, size in originals)
 
     def size(self, param: Tensor) -> int:

@@ -18,7 +18,12 @@ from ..trace.graph import leaves
 from .fingerprints import fingerprint
 from .inventory import Inventory
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"} | {"_trainer", "_fabric", "_hparams", "_hparams_initial"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"} | {
+    "_trainer",
+    "_fabric",
+    "_hparams",
+    "_hparams_initial",
+}
 _LONGEST_CONTAINER = 4096
 _DEPTH = 3
 

@@ -26,7 +26,8 @@ class Sweep:
         self._loose = [tensor for slot in np.flatnonzero(loose) if (tensor := tensors[slot]) is not None]
         idle = (params & ~table.optimized) | (table.must_not_change & table.is_buffer)
         self._idle_slots = np.array(
-            [slot for slot in np.flatnonzero(idle) if (t := tensors[slot]) is not None and not t.is_inference()], np.int64
+            [slot for slot in np.flatnonzero(idle) if (t := tensors[slot]) is not None and not t.is_inference()],
+            np.int64,
         )
         self._idle = [tensors[slot] for slot in self._idle_slots]
         self._flags = self._read_flags()

@@ -71,7 +71,16 @@ class ParamTable:
             self.column(name, 0)
         for name in ("exists", "is_buffer", "trainable", "optimized", "must_not_change", "is_none"):
             self.column(name, False)
-        for name in ("had_any", "had_nonzero", "has_moved", "scheduled", "dropped", "driven", "write_known", "written_in_forward"):
+        for name in (
+            "had_any",
+            "had_nonzero",
+            "has_moved",
+            "scheduled",
+            "dropped",
+            "driven",
+            "write_known",
+            "written_in_forward",
+        ):
             self.column(name, False)
         for name in ("norm", "level", "best", "first", "lr"):
             self.column(name, np.nan)

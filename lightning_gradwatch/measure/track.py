@@ -131,7 +131,7 @@ class Track:
         if spike or total > GROWTH * self.first > 0:
             typical = statistics.median(self.totals) if self.totals else self.peak
             self.surge = Surge(step, total, self.peak, typical, self.first, loss_value(loss), self.steps)
-        if self.steps < 3 and not spike or not self.first:
+        if (self.steps < 3 and not spike) or not self.first:
             self.first = max(self.first, total)
         # A spike must not hide the next one, but a level that lasts becomes the new normal.
         if not spike or self.steps < 3 or min(self.totals, default=0) > self.peak:

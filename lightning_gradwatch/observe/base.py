@@ -60,6 +60,10 @@ class Observer(ABC):
     def after_update(self, optimizer: Optimizer) -> None:
         return None
 
+    def autopsy(self) -> StepRecord | None:
+        """The step has raised an exception. Returns a record if the cause is one that can be explained."""
+        return None
+
     def checksums(self) -> Ints | None:
         """Of the weights, on a step that the ranks compare."""
         return None
@@ -72,5 +76,11 @@ class Observer(ABC):
             track.fold()
         batches = self.step + self.earlier_steps + 1
         return StepRecord(
-            self.step, self.table, self.tracks, self.loss, batches, automatic=self.run.automatic, clipped=self.run.clipped
+            self.step,
+            self.table,
+            self.tracks,
+            self.loss,
+            batches,
+            automatic=self.run.automatic,
+            clipped=self.run.clipped,
         )

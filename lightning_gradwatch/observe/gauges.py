@@ -23,8 +23,7 @@ MOST_LAYERS = 16
 class Gauges:
     def __init__(self, options: Options, table: ParamTable) -> None:
         self.figures = Figures()
-        self.fresh = False
-        """The figures have changed since they were last logged."""
+        self.taken_at = -1
         self.histograms: dict[str, Histogram] = {}
         self.wanted = STATISTICS in options.jobs
         self._options, self._table = options, table
@@ -35,7 +34,7 @@ class Gauges:
             self._version = self._table.version
             self.figures.rename(self._table.names, self._table.aliases)
 
-    def take(self, slots: Ints, params: Sequence[Tensor], scale: float, *, logged: bool) -> None:
+    def take(self, step: int, slots: Ints, params: Sequence[Tensor], scale: float, *, logged: bool) -> None:
         table = self._table
         self.follow_names()
         grads = [param.grad for param in params]
@@ -43,11 +42,14 @@ class Gauges:
         self.figures.measured[slots] = False
         if not live.all():
             slots = slots[live]
-            params, grads = [p for p, on in zip(params, live, strict=True) if on], [g for g, on in zip(grads, live, strict=True) if on]
+            params, grads = (
+                [p for p, on in zip(params, live, strict=True) if on],
+                [g for g, on in zip(grads, live, strict=True) if on],
+            )
         self.figures.set_gradients(slots, sums(grads), table.size[slots], [grad is None for grad in grads], scale)
         self.figures.set_weights(slots, sums(params, squares_only=True)[:, 0])
         self.figures.measured &= table.exists & table.optimized
-        self.fresh = True
+        self.taken_at = step
         if logged and self._options.histograms:
             self._count(slots, params, grads, scale)
 

@@ -144,11 +144,24 @@ class LocalObserver(Observer):
                 eventful |= self._account_for_missed_step(reader)
             eventful |= reader.track.steps >= reader.track.alarm_at or reader.track.surge is not None
         self._loss = None
-        if self.inventory.outdated or self.inventory.new_birthplace or self.step >= self.structure.next_sweep or eventful:
+        if (
+            self.inventory.outdated
+            or self.inventory.new_birthplace
+            or self.step >= self.structure.next_sweep
+            or eventful
+        ):
             self._follow_structure(closely=self.plan.audit)
             if (written := self.structure.sweep(self.step)) is not None:
                 self._touched.append(written)
         return self._record() if eventful or self._touched or self.audit.units.finished else None
+
+    def autopsy(self) -> StepRecord | None:
+        trace = self.tracing.close()
+        if not trace or not trace.passes or any(trace.ops[loss].live for loss in trace.passes[-1].losses):
+            return None
+        record = self.new_record()
+        record.graphless_loss, record.trace = True, trace
+        return record
 
     def checksums(self) -> Ints:
         return self.audit.weights.checksums
@@ -229,7 +242,7 @@ class LocalObserver(Observer):
     def _measure(self, reader: Reader, scale: float) -> None:
         reader.measure(scale)
         if self.gauges.wanted and (self.plan.audit or reader.due):
-            self.gauges.take(reader.track.slots, reader.tensors, scale, logged=self.plan.log or reader.due)
+            self.gauges.take(self.step, reader.track.slots, reader.tensors, scale, logged=self.plan.log or reader.due)
 
     def _look_closely(self, reader: Reader, audited: bool, *, scaled: bool) -> StepRecord | None:
         track, table = reader.track, self.table
@@ -252,6 +265,8 @@ class LocalObserver(Observer):
         flagged = table.settled("no_grad") | table.settled("zero_grad") | table.settled("grad_erased")
         self._eventful |= track.ruined or bool((was_absent & (used > 0) & flagged[track.slots]).any())
         self._eventful |= was_resting != (table.resting_since >= 0).sum() or track.idle == 1
+        if self.run.replicas and self.run.replicas.waits_for_all:
+            self._eventful |= bool(self.unused_by_ddp().any())
         track.ruined = False
         if self.tracing.tracer:
             self.tracing.tracer.recorder.stepped(track.slots.tolist())

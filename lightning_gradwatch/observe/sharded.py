@@ -160,7 +160,7 @@ class ShardedObserver(Observer):
             figures.measured[slots] = False
             figures.set_gradients(slots[live], gradients[live], table.size[slots[live]], total[live, 4] == 0, scale)
             figures.set_weights(slots, total[:, 3])
-            self.gauges.fresh = True
+            self.gauges.taken_at = self.step
 
     def _compare(self, record: StepRecord) -> None:
         table, size = self.table, len(self.table)

@@ -52,7 +52,11 @@ class Structure:
         if changed:
             # A parameter that an optimizer steps is judged by its state at that step, as GANs toggle in between.
             for slot, tensor in enumerate(inventory.tensors):
-                if tensor is not None and not table.is_buffer[slot] and not (table.optimized[slot] and table.steps[slot]):
+                if (
+                    tensor is not None
+                    and not table.is_buffer[slot]
+                    and not (table.optimized[slot] and table.steps[slot])
+                ):
                     table.trainable[slot] = tensor.requires_grad
             for reader in self._roster.readers:
                 reader.unsettle()

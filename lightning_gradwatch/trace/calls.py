@@ -8,7 +8,18 @@ from typing import Any
 from torch import Tensor
 
 EXPORTS = frozenset(
-    {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__", "__complex__", "__dlpack__"}
+    {
+        "item",
+        "tolist",
+        "numpy",
+        "__array__",
+        "__float__",
+        "__int__",
+        "__bool__",
+        "__index__",
+        "__complex__",
+        "__dlpack__",
+    }
 )
 IMPORTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "full", "scalar_tensor"})
 RANDOM = ("rand", "normal", "uniform", "bernoulli")

@@ -71,7 +71,9 @@ def _feeds(trace: Trace, at: int, op: Op, recent: list[int]) -> bool:
         return bool(given) and op.where.location == export.where.location
     # An array cannot be followed outside torch, so take a return from there within the same function.
     there, back = export.where.location, op.where.location
-    return op.imported and (back is None or (there is not None and (there.path, there.function) == (back.path, back.function)))
+    return op.imported and (
+        back is None or (there is not None and (there.path, there.function) == (back.path, back.function))
+    )
 
 
 def _is_round(number: float) -> bool:

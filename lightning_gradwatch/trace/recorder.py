@@ -125,7 +125,11 @@ class Recorder:
 
     def _add(self, call: Call, op: Op) -> int:
         reads_gradient = any(self.trace.ops[index].name == GRADIENT for index in op.inputs)
-        if reads_gradient and op.where.location and not op.where.via.startswith(("clip_grad", "grad_norm", "zero_grad")):
+        if (
+            reads_gradient
+            and op.where.location
+            and not op.where.via.startswith(("clip_grad", "grad_norm", "zero_grad"))
+        ):
             self.trace.gradients_used |= call.name not in ("data", "detach", "detach_", "zero_")
         index = self.flow.add(op)
         self.flow.note_nodes(call.first_node, index)

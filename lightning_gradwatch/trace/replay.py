@@ -79,6 +79,8 @@ def _restore_values(tensor: Tensor, values: Tensor) -> None:
 def _restore_contents(container: Any, contents: Any) -> None:
     current = list(container.items()) if isinstance(container, dict) else [(None, item) for item in container]
     before = list(contents.items()) if isinstance(contents, dict) else [(None, item) for item in contents]
-    if len(current) != len(before) or any(a[0] != b[0] or a[1] is not b[1] for a, b in zip(current, before, strict=True)):
+    if len(current) != len(before) or any(
+        a[0] != b[0] or a[1] is not b[1] for a, b in zip(current, before, strict=True)
+    ):
         container.clear()
         (container.update if isinstance(container, (dict, set)) else container.extend)(contents)

@@ -12,7 +12,21 @@ from .zeros import Stop, Zeros
 _ADDS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub", "stack", "cat"})
 _SCALES = frozenset({"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide"})
 _KEEPS = frozenset(
-    {"mean", "sum", "neg", "clone", "to", "float", "double", "half", "type_as", "squeeze", "unsqueeze", "view", "reshape"}
+    {
+        "mean",
+        "sum",
+        "neg",
+        "clone",
+        "to",
+        "float",
+        "double",
+        "half",
+        "type_as",
+        "squeeze",
+        "unsqueeze",
+        "view",
+        "reshape",
+    }
 )
 
 
@@ -56,7 +70,9 @@ class Terms:
     def satisfied(self, stop: Stop) -> bool:
         """Whether a gradient stops within a term that has reached zero."""
         ops = self._trace.ops
-        done = [index for index, _, unweighted in self.all if ops[index].live and ops[index].extent.zero and not unweighted]
+        done = [
+            index for index, _, unweighted in self.all if ops[index].live and ops[index].extent.zero and not unweighted
+        ]
         return any(ops[index] is stop.op for index in self._ancestors(done))
 
     def _split(self) -> Iterator[tuple[int, Op | None, bool]]:

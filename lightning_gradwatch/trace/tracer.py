@@ -36,7 +36,7 @@ class Tracer(TorchFunctionMode):
         self.error: Exception | None = None
         self._slots_of_module = slots_of_module
         self._thread = threading.get_ident()
-        self._closed = False
+        self._closed = self._must_return = False
         self._aside_for: nn.Module | None = None
         self._hooks = [
             register_module_forward_pre_hook(self._module_starts),
@@ -60,14 +60,17 @@ class Tracer(TorchFunctionMode):
 
     def pause(self) -> bool:
         """Let calls pass as if there were no tracer. Returns whether it was running."""
-        running, self.paused = not self.paused, True
-        self._leave_stack()
-        return running
+        if self.paused:
+            return False
+        # Inside a backward pass torch has already taken the mode off the stack, and will put it back.
+        self.paused, self._must_return = True, self._leave_stack()
+        return True
 
     def resume(self) -> None:
         if self.paused and not self._closed:
             self.paused = False
-            self._enter_stack()
+            if self._must_return:
+                self._enter_stack()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

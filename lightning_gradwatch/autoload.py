@@ -1,0 +1,22 @@
+"""Attaches GradWatch to every Trainer when the GRADWATCH environment variable asks for it."""
+
+import os
+from typing import Any
+
+_STRICTNESS: dict[str, bool | str] = {"1": False, "true": False, "on": False, "strict": True, "warning": "warning"}
+_OFF = ("", "0", "false", "off")
+
+
+def callbacks() -> list[Any]:
+    """The entry point that both Lightning packages call for each new Trainer."""
+    value = os.environ.get("GRADWATCH", "")
+    setting = value.strip().lower()
+    if setting in _OFF:
+        return []
+    if setting not in _STRICTNESS:
+        raise ValueError(
+            f"GRADWATCH must be 1 (report), strict (stop on errors), warning (stop on warnings too) or 0, got {value!r}"
+        )
+    from .callbacks import EnvironmentGradWatch
+
+    return [EnvironmentGradWatch(strict=_STRICTNESS[setting])]

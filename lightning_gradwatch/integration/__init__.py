@@ -1,0 +1,1 @@
+"""Connects a watcher to a Lightning Trainer."""

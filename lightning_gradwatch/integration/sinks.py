@@ -1,0 +1,80 @@
+"""Picks the outputs for a Trainer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+
+from ..compat import is_a
+from ..options import Options
+from ..outputs.console import Console
+from ..outputs.loggers import CsvSink, LoggerSink
+from ..outputs.mlflow import MlflowSink
+from ..outputs.report_files import HtmlReport, JsonReport
+from ..outputs.scalars import is_summary
+from ..outputs.sink import Sink
+from ..outputs.status import Status
+from ..outputs.tensorboard import TensorBoardSink
+from ..outputs.wandb import WandbSink
+
+_SINKS: dict[str, type[LoggerSink]] = {
+    "TensorBoardLogger": TensorBoardSink,
+    "WandbLogger": WandbSink,
+    "MLFlowLogger": MlflowSink,
+    "CSVLogger": CsvSink,
+}
+
+
+class CallbackMetrics(Sink):
+    """Lets EarlyStopping and ModelCheckpoint monitor the summary values. `self.log` would emit them again and again."""
+
+    name = "trainer.callback_metrics"
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+
+    def scalars(self, values: Mapping[str, float], status: Status) -> None:
+        keys = [key for key in values if is_summary(key)]
+        numbers = torch.tensor([float(values[key]) for key in keys], dtype=torch.float32, device="cpu")
+        self._trainer.callback_metrics.update(zip(keys, numbers.unbind(), strict=True))
+
+
+class WhenOver(Sink):
+    name = "the hand-over of the results"
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def finish(self, status: Status) -> None:
+        self._action()
+
+
+def sinks_for(trainer: pl.Trainer, options: Options) -> list[Sink]:
+    sinks: list[Sink] = [CallbackMetrics(trainer)]
+    if trainer.is_global_zero:
+        loggers = [logger for logger in trainer.loggers if not is_a(logger, "DummyLogger")]
+        folder = _run_folder(loggers) if options.report is True else options.report
+        if isinstance(folder, str):
+            sinks += [JsonReport(folder), HtmlReport(folder)]
+        for logger in loggers:
+            kind = next((kind for name, kind in _SINKS.items() if is_a(logger, name)), LoggerSink)
+            sinks.append(kind(logger, options))
+    if options.verbose:
+        sinks.append(Console(leads=trainer.is_global_zero))
+    return sinks
+
+
+def _run_folder(loggers: list[Any]) -> str | None:
+    """Beside the run's checkpoints. `trainer.log_dir` is a collective, and for some loggers is shared by all runs."""
+    for logger in loggers:
+        if getattr(logger, "log_dir", None):
+            return os.path.join(logger.log_dir, "gradwatch")
+    for logger in loggers:
+        if logger.save_dir is not None:
+            version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+            return os.path.join(logger.save_dir, str(logger.name), version, "gradwatch")
+    return None

@@ -1,0 +1,1 @@
+"""One sink a file: the console, the loggers and the reports."""

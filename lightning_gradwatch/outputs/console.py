@@ -1,0 +1,55 @@
+"""Prints each fault once, and a summary at the end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from ..findings import Finding, Severity
+from ..naming import count
+from .sink import Sink
+from .status import Status
+
+_MOST_BLOCKS = 10
+
+
+class Console(Sink):
+    name = "the console"
+
+    def __init__(self, *, leads: bool = True) -> None:
+        """A rank that does not lead prints only what cannot reach the one that does."""
+        self._leads = leads
+
+    def findings(self, news: Sequence[Finding], status: Status) -> None:
+        shown = [
+            finding for finding in news if finding.severity is not Severity.NOTE or finding.check == "not_observed"
+        ]
+        if not shown or not (self._leads or status.stranded):
+            return
+        counts = [
+            count(n, level.value) for level in reversed(Severity) if (n := sum(f.severity is level for f in shown))
+        ]
+        blocks = [*map(str, shown[:_MOST_BLOCKS]), *["\n".join(f.headline for f in shown[_MOST_BLOCKS:])]]
+        _print(
+            f"\nGradWatch: {' and '.join(counts)} at step {status.step}\n\n" + "\n\n".join(filter(None, blocks)) + "\n"
+        )
+
+    def finish(self, status: Status) -> None:
+        if not self._leads:
+            return
+        notes = len(status.open(Severity.NOTE))
+        lines = [f"GradWatch: {status.verdict}" + f" ({count(notes, 'note')} in `.findings`)" * bool(notes)]
+        lines[0] += ", until the run failed" * (status.outcome == "failed" and status.level == "healthy")
+        for finding in (*status.open(Severity.ERROR), *status.open(Severity.WARNING)):
+            place = finding.user_location or finding.location
+            lines.append(f"  {finding.headline}" + (f" at {place.short}" if place else ""))
+        if len(lines) > 1 and status.report:
+            lines.append(f"  report: {status.report}")
+        _print("\n".join(lines))
+
+
+def _print(text: str) -> None:
+    # tqdm redraws its bars below the text. Rich's bar does the same by standing in for sys.stderr.
+    tqdm.write(text, file=sys.stderr)

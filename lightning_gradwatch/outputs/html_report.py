@@ -1,0 +1,70 @@
+"""The content of `report.html`: one page that needs no network."""
+
+from __future__ import annotations
+
+import base64
+import linecache
+import math
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..findings import Location
+from ..measure.statistics import STAT_NAMES
+from . import json_report, picture
+from .status import Status
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_CONTEXT_LINES = 2
+
+
+def render(status: Status) -> str:
+    return _template().render(
+        status=status,
+        flow=_embedded(status.flow_picture),
+        curves=_embedded(picture.curves(status.timeline)),
+        hint="" if picture.can_draw() else picture.HINT,
+        columns=STAT_NAMES,
+        rows=_rows(status),
+        excerpt=_excerpt,
+    )
+
+
+@cache
+def _template() -> Template:
+    from jinja2 import Environment, PackageLoader
+
+    loader = PackageLoader("lightning_gradwatch", "outputs")
+    return Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template("report.html")
+
+
+def _embedded(drawn: picture.Picture | None) -> str:
+    return "data:image/png;base64," + base64.b64encode(drawn.png).decode() if drawn else ""
+
+
+def _rows(status: Status) -> list[dict[str, Any]]:
+    table, statistics, rows = status.table, json_report.statistics(status), []
+    for slot in np.flatnonzero(table.exists & ~table.is_buffer).tolist():
+        name = table.names[slot]
+        values = statistics.get(name, [math.nan] * len(STAT_NAMES))
+        if not table.trainable[slot] or not table.optimized[slot]:
+            state = "not optimized" if table.trainable[slot] else "frozen"
+        elif name in statistics and not math.isfinite(values[0]):
+            state = "non-finite"
+        else:
+            state = "None" if table.is_none[slot] else "zero" if table.norm[slot] == 0 else "present"
+        flags = ", ".join(dict.fromkeys(status.flagged.get(name, ())))
+        cells = ["" if math.isnan(value) else f"{value:.3g}" for value in values]
+        rows.append({"name": name, "flags": flags, "state": state, "size": int(table.size[slot]), "cells": cells})
+    return sorted(rows, key=lambda row: not row["flags"])
+
+
+def _excerpt(place: Location) -> list[tuple[int, str]]:
+    """The lines around a place, or only its own line if the file has changed since."""
+    if linecache.getline(place.path, place.line).strip() != place.source or not place.source:
+        return [(place.line, place.source)]
+    numbers = range(max(1, place.line - _CONTEXT_LINES), place.line + _CONTEXT_LINES + 1)
+    return [(number, line.rstrip()) for number in numbers if (line := linecache.getline(place.path, number))]

@@ -1,0 +1,149 @@
+"""Decides what is published when, and keeps a failing output from harming the run or the other outputs."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..catalogue import STATISTICS
+from ..findings import Severity, worst_first
+from ..ledger import Ledger, visible
+from ..observe.base import Observer
+from ..options import Options
+from ..record import StepRecord
+from . import picture
+from .scalars import EPOCH_KEYS, EpochSummary, Statistics
+from .sink import Sink
+from .status import Status
+from .timeline import Timeline
+
+_SECONDS_BETWEEN_PICTURES = 600.0
+_SECONDS_BETWEEN_PICTURES_OF_FAULTS = 30.0
+
+
+class Publisher:
+    def __init__(self, options: Options, observer: Observer, ledger: Ledger, sinks: Sequence[Sink]) -> None:
+        self._options, self._observer, self._ledger, self._sinks = options, observer, ledger, list(sinks)
+        self._statistics = Statistics(options.detail, observer.table) if STATISTICS in options.jobs else None
+        self._epoch = EpochSummary() if self._statistics else None
+        self._timeline = Timeline()
+        self._flags: dict[str, float] = {}
+        self._last_log = -1
+        self._last_norm = math.nan
+        self._started, self._last_picture = time.monotonic(), -math.inf
+        self._fault_to_draw = False
+        self._complaints: set[str] = set()
+
+    def note(self, record: StepRecord) -> None:
+        """Add a step to the history."""
+        nonfinite = record.params.nothing() if record.nonfinite is None else record.nonfinite.params.copy()
+        for track in record.tracks:
+            if track.ruined and record.nonfinite is None:
+                nonfinite[track.slots] = True
+        self._timeline.add_gradients(record.step, record.params, nonfinite)
+        self._take_norms(record.step)
+
+    def publish(self, step: int, *, log: bool, ends_epoch: bool, stranded: bool = False) -> None:
+        status = self._status(step, stranded=stranded)
+        self._send_scalars(status, log=log, ends_epoch=ends_epoch)
+        self._send_findings(status)
+        now = time.monotonic()
+        overdue = log and now - max(self._started, self._last_picture) > _SECONDS_BETWEEN_PICTURES
+        if overdue or (self._fault_to_draw and now - self._last_picture > _SECONDS_BETWEEN_PICTURES_OF_FAULTS):
+            self._send("pictures", status)
+            self._fault_to_draw, self._last_picture = False, time.monotonic()
+
+    def end_epoch(self, step: int) -> None:
+        self._take_norms(step)
+        if self._epoch and (summary := self._epoch.conclude()):
+            self._send("scalars", summary, self._status(step))
+
+    def finish(self, step: int, *, failed: bool, stranded: bool) -> None:
+        status = self._status(step, stranded=stranded)
+        status.outcome = "failed" if failed else "finished"
+        self._send_scalars(status, log=self._last_log != step, ends_epoch=True)
+        self._send_findings(status)
+        self._send("pictures", status)
+        self._send("finish", status)
+        if status.lacks_picture and self._options.verbose:
+            warnings.warn(f"GradWatch: {picture.HINT}", stacklevel=1)
+        self._sinks = []
+
+    def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
+        step, gauges = status.step, self._observer.gauges
+        self._take_norms(step)
+        values: dict[str, float] = {}
+        if log and self._statistics:
+            if gauges.taken_at > self._last_log:
+                values = self._statistics.values(gauges.figures)
+                if (ratio := values.get("gradwatch/update_ratio")) is not None:
+                    self._timeline.update_ratios.add(step, ratio)
+            if gauges.taken_at != step and status.outcome != "running":  # the run stopped on an ordinary step
+                values = {"gradwatch/grad_norm": self._last_norm} if self._timeline.norms.steps else {}
+            status.histograms, gauges.histograms = gauges.histograms, {}
+        if self._options.checks and (flags := self._flag_values(status)) and (log or flags != self._flags):
+            values.update(flags)
+            self._flags = flags
+        if ends_epoch and self._epoch:
+            values.update(self._epoch.conclude())
+        if log:
+            self._last_log = step
+        if values:
+            self._send("scalars", values, status)
+
+    def _send_findings(self, status: Status) -> None:
+        ledger = self._ledger
+        if ledger.changed:
+            news = worst_first(case.finding for case in ledger.news)
+            ledger.news, ledger.changed = [], set()
+            self._fault_to_draw |= any(finding.severity is not Severity.NOTE for finding in news)
+            self._send("findings", news, status)
+
+    def _flag_values(self, status: Status) -> dict[str, float]:
+        return {
+            "gradwatch/errors": len(status.open(Severity.ERROR)),
+            "gradwatch/warnings": len(status.open(Severity.WARNING)),
+            **{f"gradwatch/flags/{check}": flagged for check, flagged in self._ledger.flags().items()},
+        }
+
+    def _take_norms(self, step: int) -> None:
+        tracks = self._observer.tracks
+        if norms := [norm for track in tracks for norm in track.unlogged]:
+            self._last_norm = float(np.hypot.reduce([0.0, *(track.unlogged[-1] for track in tracks if track.unlogged)]))
+            for track in tracks:
+                track.unlogged.clear()
+            self._timeline.add_norms(step, norms)
+            if self._epoch:
+                self._epoch.add(norms)
+
+    def _status(self, step: int, *, stranded: bool = False) -> Status:
+        observer = self._observer
+        return Status(
+            step,
+            step + observer.earlier_steps + 1,
+            worst_first(visible(self._ledger.cases)),
+            self._options.checks,
+            observer.table,
+            observer.gauges.figures,
+            self._timeline,
+            lambda: [*self._statistics.keys(), *EPOCH_KEYS] if self._statistics else [],
+            stranded=stranded,
+        )
+
+    def _send(self, event: str, *args: Any) -> None:
+        for sink in list(self._sinks):
+            try:
+                getattr(sink, event)(*args)
+            except Exception as error:
+                self._sinks.remove(sink)
+                if sink.name not in self._complaints:
+                    self._complaints.add(sink.name)
+                    problem = f"{type(error).__name__}: {error}"
+                    warnings.warn(
+                        f"GradWatch cannot write to {sink.name}, and goes on without: {problem}", stacklevel=1
+                    )

@@ -1,0 +1,68 @@
+"""Adds a table, a summary, alerts, the picture and histograms to a W&B run.
+
+Everything goes through the logger's `log_metrics`. Passing a step to W&B itself would make it drop data.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..findings import Finding, Severity
+from .loggers import LoggerSink
+from .status import Status
+
+_COLUMNS = ["severity", "check", "step", "resolved_at", "message", "location", "source", "cause", "help", "params"]
+_MOST_ALERTS = 10
+_SECONDS_BETWEEN_LIKE_ALERTS = 300
+
+
+class WandbSink(LoggerSink):
+    _alerts = 0
+
+    def scalars(self, values: Mapping[str, float], status: Status) -> None:
+        import wandb
+
+        extras: dict[str, Any] = {}
+        for name, histogram in status.histograms.items():
+            extras[f"gradwatch/{name}"] = wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+            extras[f"gradwatch/nonfinite/{name}"] = histogram.nonfinite
+        super().scalars({**values, **extras}, status)
+
+    def findings(self, news: Sequence[Finding], status: Status) -> None:
+        import wandb
+
+        table = wandb.Table(columns=[*_COLUMNS], data=[_row(finding) for finding in status.findings])
+        self.logger.log_metrics({"gradwatch/findings": table}, step=status.step)
+        self._summarise(status)
+        for finding in news:
+            if finding.severity is Severity.ERROR and self._alerts < _MOST_ALERTS:
+                self._alerts += 1
+                title = f"GradWatch {finding.check}: {finding.message}"[:64]
+                self.logger.experiment.alert(title, str(finding)[:4096], "ERROR", _SECONDS_BETWEEN_LIKE_ALERTS)
+
+    def pictures(self, status: Status) -> None:
+        if picture := status.flow_picture:
+            import wandb
+            from PIL import Image
+
+            image = wandb.Image(Image.open(io.BytesIO(picture.png)), caption=status.verdict)
+            self.logger.log_metrics({"gradwatch/gradient_flow": image}, step=status.step)
+
+    def finish(self, status: Status) -> None:
+        self._summarise(status)
+
+    def _summarise(self, status: Status) -> None:
+        if status.checks:
+            counts = {f"gradwatch/{severity}s": len(status.open(severity)) for severity in Severity}
+            self.logger.experiment.summary.update({**counts, "gradwatch/verdict": status.verdict})
+
+
+def _row(finding: Finding) -> list[Any]:
+    place = finding.user_location or finding.location
+    return [
+        *(finding.severity.value, finding.check, finding.step, finding.resolved_at, finding.message),
+        *((place.short, place.source) if place else ("", "")),
+        *(finding.cause, finding.help, ", ".join(finding.params)),
+    ]

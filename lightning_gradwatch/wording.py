@@ -1,0 +1,81 @@
+"""Turns a suspicion into the text of a finding."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from collections.abc import Sequence
+
+import numpy as np
+
+from .findings import Finding, Location, Severity
+from .measure.blocks import Ints
+from .measure.table import ParamTable
+from .naming import NameTree, count, listing
+from .suspicion import Suspicion
+
+_BLANK = re.compile(r"\{(?:subject|([\w' ]*)\|([\w' ]*))\}")
+_MOST_HINTS = 4
+
+
+class Wording:
+    def __init__(self, table: ParamTable) -> None:
+        self._table = table
+        self._tree, self._version = NameTree(()), -1
+
+    def finding(
+        self, check: str, severity: Severity, step: int, suspicion: Suspicion, slots: Ints, aside: str
+    ) -> Finding:
+        table, cause = self._table, suspicion.cause
+        names = [table.names[slot] for slot in slots.tolist()] or list(suspicion.names)
+        if len(slots) and not table.is_buffer[slots].any():
+            subjects = self._cover(names)
+        else:
+            subjects = list(dict.fromkeys(name.partition("[")[0] for name in names))
+
+        def fill(template: str) -> str:
+            form = 1 + (len(subjects) > 1)
+            return _BLANK.sub(lambda blank: listing(subjects) if blank[1] is None else blank[form], template)
+
+        facts = [*self._extent(slots), *filter(None, [aside])]
+        message = fill(suspicion.symptom) + (f" ({', '.join(facts)})" if facts else "")
+        place = cause.where.user_location or cause.where.location
+        if subjects and len(subjects) <= _MOST_HINTS:
+            accept = [f"{check}:{subject}" for subject in subjects]
+        else:
+            accept = [f"{check}:{os.path.basename(place.path)}:{place.line}" if place and _is_file(place) else check]
+        return Finding(
+            *(check, severity, tuple(names), step, message, fill(cause.text), fill(cause.help)),
+            *(cause.where.location, cause.where.user_location),
+            accept=tuple(accept) if severity is not Severity.NOTE else (),
+        )
+
+    def _cover(self, names: Sequence[str]) -> list[str]:
+        table = self._table
+        if self._version != table.version:
+            self._version = table.version
+            self._tree = NameTree(table.names[slot] for slot in np.flatnonzero(table.exists & ~table.is_buffer))
+        return self._tree.cover(names)
+
+    def _extent(self, slots: Ints) -> list[str]:
+        table = self._table
+        if not len(slots) or table.is_buffer[slots].any():
+            return []
+        share = table.size[slots].sum() / max(1, table.size[table.exists & ~table.is_buffer].sum())
+        percent = "under 1%" if share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+        return [count(len(slots), "parameter"), f"{percent} of the model"]
+
+
+def _is_file(place: Location) -> bool:
+    return place.path.endswith((".py", ".ipynb"))
+
+
+def internal_error(part: str, error: BaseException, step: int) -> Finding:
+    frames = traceback.extract_tb(error.__traceback__)
+    trail = " < ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames[:-5:-1])
+    return Finding(
+        *("internal_error", Severity.WARNING, (), step, f"{part} failed and is off for the rest of this run"),
+        cause=f"a bug in GradWatch: {type(error).__name__}: {error} ({trail})",
+        help="training is not affected; please report this text",
+    )
