@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from .catalogue import LEVELS
-from .checks import Check
+from .checks.base import Check
 from .findings import Finding, Severity
 from .measure.blocks import Ints
 from .measure.table import ParamTable

@@ -67,7 +67,7 @@ def layer_groups(names: Sequence[str], most: int) -> dict[str, list[int]]:
         return list(below.items())
 
     # Each group is a run of sibling modules. Splitting the largest one again and again evens them out.
-    done = []
+    done: list[list[tuple[str, list[int]]]] = []
     waiting = [(-len(names), 0, children("", list(range(len(names)))))]
     while waiting and len(waiting) + len(done) < most:
         _, _, run = heapq.heappop(waiting)

@@ -114,6 +114,10 @@ class Watcher:
         if self._tracing and not self._off and self.schedule.traces(step + 1):
             self._guarded(self._tracing.open)  # from here, so that it sees what happens between the batches
 
+    def cancel_step(self) -> None:
+        """The step that has begun will not take place."""
+        self._step = self.observer.step = self._step - 1
+
     def pause(self) -> bool:
         """Keep what follows out of a trace that is being taken. Returns whether one was."""
         tracer = self._tracing.tracer if self._tracing else None

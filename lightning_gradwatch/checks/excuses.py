@@ -7,16 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..measure.blocks import Mask
+from ..measure.statistics import is_minute, reference_level
 from ..measure.table import ParamTable
 from ..naming import owner
 from ..record import StepRecord
 
 
 def too_small(table: ParamTable) -> Mask:
-    """The gradients that are far below the model's larger ones and small in themselves, or minute outright."""
-    reference, level = table.reference_level(), table.level
-    small: Mask = (level < min(reference - 5, -4)) | (level < min(reference - 4, -6))
-    return table.learning & (small | (level + 0.5 * np.log10(np.maximum(table.size, 1)) < -6))
+    return table.learning & is_minute(table.level, table.size, reference_level(table.level[table.learning]))
 
 
 def biases_of(table: ParamTable, chosen: Mask, healthy: Mask) -> Mask:

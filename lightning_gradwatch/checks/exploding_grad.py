@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -32,7 +33,7 @@ class ExplodingGrad(Check):
     """The gradient norm grows or spikes by orders of magnitude.
 
     A spike is a total norm 50 times above every earlier one and 100 times the recent median (1,000 times if the
-    Trainer clips). Growth is a norm 1,000 times that of the first steps, with a loss that has risen too. A norm above
+    Trainer clips). Growth is a norm 1,000 times that of the first steps, with a loss ten times as large. A norm above
     1e4 from the start counts if one operation multiplies it by 1e4. The finding names the layer where the growth
     starts, and the operation if one stands out.
 
@@ -107,11 +108,13 @@ class ExplodingGrad(Check):
 
 
 def _symptom(record: StepRecord, surge: Surge) -> str:
-    loss_rose = surge.loss > 10 * abs(record.loss.first)
+    loss_ran_away = abs(surge.loss) > 10 * abs(record.loss.first)
     spike = surge.norm > SPIKE * surge.peak and surge.norm > (1000 if record.clipped else 100) * surge.typical
-    if spike and (surge.earlier_steps >= _OPENING_STEPS or loss_rose):
+    if spike and (surge.earlier_steps >= _OPENING_STEPS or loss_ran_away):
         return f"jumps from about {surge.typical:.1e} to {surge.norm:.1e} at step {surge.step}"
-    if surge.norm > GROWTH * surge.first > 0 and loss_rose:
+    # Where the loss is out of sight, the norm must speak louder.
+    beyond_doubt = math.isnan(surge.loss) and surge.norm > 10 * GROWTH * surge.first
+    if surge.norm > GROWTH * surge.first > 0 and (loss_ran_away or beyond_doubt):
         return f"has grown from {surge.first:.1e} to {surge.norm:.1e} by step {surge.step}"
     return ""
 

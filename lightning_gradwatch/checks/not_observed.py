@@ -8,6 +8,7 @@ from ..record import StepRecord
 from ..suspicion import Cause, Standing, Suspicion
 from .base import NO_SLOTS, Check
 
+NOTHING_CHECKED = "nothing was checked"
 _SYMPTOM = "some checks cannot see this setup"
 _BY_HAND = Cause(
     "by_hand",
@@ -57,8 +58,8 @@ class NotObserved(Check):
             yield Suspicion(NO_SLOTS, Standing.HARMLESS, _SYMPTOM, Cause("compiled", text, record.untraceable))
         if record.fates and len(slots := np.flatnonzero(table.driven & record.fates.received & (table.steps == 0))):
             yield Suspicion(slots, Standing.HARMLESS, "{subject} {is|are} trained out of sight", _BY_HAND)
-        elif record.final and record.batches and not table.driven.any() and not (table.last_step >= 0).any():
-            if not (table.owed_since >= 0).any():
-                text = "no optimizer step and no gradient was seen in this fit"
-                cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
-                yield Suspicion(NO_SLOTS, Standing.HARMLESS, "nothing was checked", cause)
+        if record.final and not (table.driven | (table.last_step >= 0) | (table.owed_since >= 0)).any():
+            text = "no optimizer step and no gradient was seen in this fit"
+            cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
+            if not any(track.skipped for track in record.tracks):
+                yield Suspicion(NO_SLOTS, Standing.HARMLESS, NOTHING_CHECKED, cause)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..measure.blocks import Ints, Mask
+from ..measure.statistics import reference_level
 from ..record import StepRecord
 from ..suspicion import Cause, Need, Standing, Suspicion
 from .base import Check, grouped, look_again
@@ -102,7 +103,7 @@ class NotUpdated(Check):
         table = record.params
         if not chosen.any():
             return
-        faint = chosen & (table.level < table.reference_level() - 3)
+        faint = chosen & (table.level < reference_level(table.level[table.learning]) - 3)
         chosen = chosen & ~too_small(table) & ~biases_of(table, faint, table.has_moved)
         yield from look_again(chosen & (still < _PROOF), Need.AUDIT)
         weight_rms = table.column("weight_when_audited", np.nan) / np.sqrt(np.maximum(table.size, 1))

@@ -10,7 +10,6 @@ import numpy as np
 from ..record import StepRecord
 from ..suspicion import Cause, Need, Standing, Suspicion
 from ..trace.facts import Source, Write
-from ..trace.frames import NOWHERE
 from .base import grouped, look_again, with_hint
 from .streaks import EXCUSED, Verdict
 
@@ -110,7 +109,8 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
 
     def fault(write: Write, text: str, advice: str, standing: Standing = Standing.PROVEN, after: int = 0) -> Verdict:
         label = "an assignment to `.data`" if write.op.name == "data=" else write.op.label
-        return Verdict(standing, Cause("written", f"{label} {text}", advice, write.op.where or NOWHERE), after)
+        label = "`load_state_dict`" if write.op.where.via == "load_state_dict" else label
+        return Verdict(standing, Cause("written", f"{label} {text}", advice, write.op.where), after)
 
     if table.must_not_change[slot]:
         return fault(writes[-1], f"writes to {{subject}} {phase}, although `frozen` lists {{it|them}}", _KEEP_IT)
@@ -136,7 +136,7 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
     if own[-1].onto_itself and any(write.replaces and not write.onto_itself for write in own):
         text = "restores {subject} from a backup that shares {its|their} memory, so the overwrite before it stays"
         return fault(own[-1], text, "make the backup a real copy, with `.clone()` or `copy.deepcopy`")
-    advice = "compute the value in `forward` without storing it, or keep the parameter out of the optimizer"
+    advice = "check that the write is meant and goes the right way; keep a derived value in a local variable"
     if any(write.replaces for write in own) and origin is not None and slot not in origin:
         return fault(own[-1], f"overwrites {{subject}} {phase}, which discards what was learned", advice, after=2)
     constraint = sources & (Source.BOUND | Source.OUTSIDE) or not own[-1].whole or own[-1].hidden

@@ -81,7 +81,7 @@ def to_host(vectors: Sequence[Tensor]) -> npt.NDArray[Any]:
         return torch.cat(list(vectors)).cpu().numpy()
     devices = np.array([str(vector.device) for vector in vectors])
     origin = np.repeat(devices, [len(vector) for vector in vectors])
-    parts = {name: to_host([vectors[i] for i in np.flatnonzero(devices == name)]) for name in set(devices)}
+    parts = {name: to_host([vectors[i] for i in np.flatnonzero(devices == name).tolist()]) for name in set(devices)}
     joined = np.empty(len(origin), np.result_type(*parts.values()))
     for name, part in parts.items():
         joined[origin == name] = part

@@ -29,6 +29,8 @@ class Inventory:
         self.slots: dict[int, int] = {}
         self.slots_of_module: dict[int, list[int]] = {}
         self.outdated = False
+        self.newcomers: list[int] = []
+        """The slots that got a new tensor at the last refresh."""
         self.born_at: dict[int, Where] = {}
         """Where parameters were made during the run, by id."""
         self.new_birthplace = False
@@ -44,7 +46,7 @@ class Inventory:
     def refresh(self) -> None:
         table = self.table
         found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
-        self._modules = {}
+        self._modules, self.newcomers = {}, []
         for name, tensor, module, key in self._walk():
             found.setdefault(id(tensor), (tensor, module, key, []))[3].append(name)
         vacant = {table.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
@@ -56,8 +58,10 @@ class Inventory:
             if slot == len(table):
                 for column in (self.tensors, self._homes, table.names, table.aliases, table.dtypes):
                     column.append(None)  # type: ignore[arg-type]
-            if identity not in known and identity in self._registered_at:
-                table.replaced_at[slot] = self._registered_at[identity]
+            if identity not in known:
+                self.newcomers.append(slot)
+                if identity in self._registered_at:
+                    table.replaced_at[slot] = self._registered_at[identity]
             self.tensors[slot], self._homes[slot] = tensor, (module, key)
             table.names[slot], table.aliases[slot] = names[0], names
             table.dtypes[slot] = str(tensor.dtype).removeprefix("torch.")
@@ -83,7 +87,7 @@ class Inventory:
                 if tensor is not module._buffers[key]:
                     self.outdated = True
             elif tensor is not None and (
-                module._parameters.get(key) is not tensor or (self._lazy and not self.table.exists[slot])
+                _parameter(module, key) is not tensor or (self._lazy and not self.table.exists[slot])
             ):
                 self.outdated = True
 
@@ -106,7 +110,7 @@ class Inventory:
     def listen(self) -> list[Any]:
         """Learn of each new or replaced parameter, and its line, as it happens. Returns the hooks' handles."""
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        @torch.compiler.disable
         def registered(module: nn.Module, name: str, value: Any) -> None:
             if id(module) in self._modules:
                 self.outdated = True
@@ -134,6 +138,10 @@ class Inventory:
                 if param is not None:
                     yield prefix + key, param, module, key
             for key, buffer in module._buffers.items():
-                running = key == "running_mean" and module._parameters.get("weight") is not None
+                running = key == "running_mean" and _parameter(module, "weight") is not None
                 if buffer is not None and (running or any(p.matches([prefix + key]) for p in self._frozen)):
                     yield prefix + key, buffer, module, key
+
+
+def _parameter(module: nn.Module, key: str) -> Tensor | None:
+    return module._parameters[key] if key in module._parameters else None  # noqa: SIM401 (TorchScript's have no `get`)

@@ -46,6 +46,8 @@ class Lifetime:
         self._norms: Floats = np.full(self.size, np.nan)
         self._grads: list[weakref.ref[Tensor] | None] = [None] * self.size
         self._passes: list[Mask] = []
+        self._latest = np.zeros(self.size, bool)
+        """Fed by the last backward pass, and not stepped since."""
         self._spent = just_stepped
         self._fresh, self._lost, self._foreign, self._mixed, self._added, self._stepped = np.zeros((6, self.size), bool)
         self.fates = self._no_fates()
@@ -76,6 +78,7 @@ class Lifetime:
         self._stepped &= ~touched
         if len(set(owner[touched & optimized].tolist())) == 1:
             self._mixed |= self._foreign & touched
+        self._latest = touched & optimized & np.isfinite(self._norms).all()
         if np.isfinite(self._norms).all():  # dropping a batch that overflowed is no fault
             self._fresh |= touched
             self._lost &= ~touched
@@ -90,13 +93,12 @@ class Lifetime:
         for slot in slots.tolist():
             tensor, known = self._inventory.tensors[slot], self._grads[slot]
             same[slot] = tensor is not None and known is not None and known() is tensor.grad
-        latest = self._passes[-1].copy() if self._passes else self._fresh & False
         self._forget(gone)
         unchanged = same.copy()
         unchanged[slots] &= np.isclose(norms, self._norms[slots], rtol=1e-4, atol=0)
 
         fates, present = self.fates, own & ~gone
-        fates.dropped |= gone & (latest | self._lost)
+        fates.dropped |= gone & (self._latest | self._lost)
         fates.used |= present
         fates.twice |= present & self._stepped & unchanged
         fates.piled |= present & self._spent & ~self._stepped & ((self._added & same & backward_seen) | unchanged)
@@ -106,7 +108,7 @@ class Lifetime:
         self._passes = [touched for touched in self._passes if not (touched & present).any()]
         for touched in served:
             self._foreign |= touched
-        for state in (self._fresh, self._lost, self._foreign, self._mixed, self._added):
+        for state in (self._latest, self._fresh, self._lost, self._foreign, self._mixed, self._added):
             state[own] = False
         self._spent[own] = self._stepped[own] = present[own]
 

@@ -13,8 +13,8 @@ class Sentinel:
     def __init__(self, params: Iterable[Tensor], starts: Callable[[], bool], ends: Callable[[], None]) -> None:
         """`starts` runs before any gradient is accumulated, and says whether `ends` should follow the pass."""
 
-        @unserializable_hook  # type: ignore[untyped-decorator]
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        @unserializable_hook
+        @torch.compiler.disable
         def hook(grad: Tensor) -> None:
             if starts():
                 torch.autograd.Variable._execution_engine.queue_callback(torch.compiler.disable(ends))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import Floats, Ints, blocks, to_host, widest
+from .blocks import Floats, Ints, Mask, blocks, to_host, widest
 
 # The columns of a table of sums. All but the largest magnitude add up over blocks, shards and layers.
 SQUARES, SUM, NONZERO, LARGEST, SIZE, WEIGHT_SQUARES, UPDATE_SQUARES = range(7)
@@ -68,6 +68,19 @@ def sums(tensors: Sequence[Tensor | None], *, squares_only: bool = False) -> Flo
 
 def exact_norms(tensors: Sequence[Tensor | None]) -> Floats:
     return np.sqrt(sums(tensors, squares_only=True)[:, 0])
+
+
+def reference_level(levels: Floats) -> float:
+    """The level (log10 of the RMS) of a model's larger gradients, against which a small one is judged."""
+    ordered = np.sort(levels[np.isfinite(levels)])
+    return float(ordered[int(0.9 * len(ordered))]) if len(ordered) else np.nan
+
+
+def is_minute(levels: Floats, sizes: Ints, reference: float) -> Mask:
+    """The gradients that are far below the larger ones and small in themselves, or too small outright."""
+    small: Mask = (levels < min(reference - 5, -4)) | (levels < min(reference - 4, -6))
+    small |= levels + 0.5 * np.log10(np.maximum(sizes, 1)) < -6
+    return small
 
 
 def combine(table: Floats, starts: Ints) -> Floats:

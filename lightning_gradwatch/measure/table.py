@@ -128,8 +128,3 @@ class ParamTable:
     def learning(self) -> Mask:
         """The parameters that an optimizer is meant to move."""
         return self.exists & self.trainable & self.optimized & (self.size > 0)
-
-    def reference_level(self) -> float:
-        """The level of the model's larger gradients, against which a small one is judged."""
-        levels = np.sort(self.level[self.learning & np.isfinite(self.level)])
-        return float(levels[int(0.9 * len(levels))]) if len(levels) else np.nan

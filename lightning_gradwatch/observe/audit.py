@@ -69,8 +69,11 @@ class Audit:
             starts, ends = self.before_backward, self.after_backward
             self._sentinel = Sentinel(params, lambda: bool(self._guard(starts)), lambda: self._guard(ends))
 
-    def table_grew(self) -> None:
-        self.life = None
+    def model_changed(self, *, grew: bool) -> None:
+        if grew:
+            self.life = None
+        elif self._weights and self._weights.size == len(self._table):  # a new tensor is no write to the old one
+            self._weights.missed_step(np.array(self._inventory.newcomers, np.int64))
 
     def saw_losses(self, losses: list[Tensor]) -> None:
         if self.searching:
@@ -154,6 +157,8 @@ class Audit:
         changed[list(moves.shares_with)] = False
         idle = ~table.optimized | table.is_none | (table.last_step < 0)
         table.driven[moves.compared & table.optimized & (table.last_step >= 0)] = False
+        if record.fates:  # one write, such as an initialisation, is no training
+            table.driven[moves.compared & record.fates.received & ~table.optimized] = False
         table.driven |= changed & idle
 
 

@@ -120,7 +120,7 @@ class LocalObserver(Observer):
         return None
 
     def after_update(self, optimizer: Optimizer) -> None:
-        reader = self.roster.by_id.get(id(optimizer)) or self._alias(optimizer)
+        reader = self.roster.by_id.get(id(optimizer)) or self.roster.alias(optimizer)
         if reader is None or not reader.stepping:
             return
         reader.stepping, reader.norms = False, None
@@ -218,7 +218,7 @@ class LocalObserver(Observer):
     def _reader(self, optimizer: Optimizer) -> Reader | None:
         if self.inventory.outdated or self.plan.audit:
             self._follow_structure(closely=self.plan.audit)
-        reader = self.roster.by_id.get(id(optimizer)) or self._alias(optimizer)
+        reader = self.roster.by_id.get(id(optimizer)) or self.roster.alias(optimizer)
         if reader is None:
             if self.audit.searching:
                 self.audit.strays.optimized.update(id(p) for group in optimizer.param_groups for p in group["params"])
@@ -226,17 +226,14 @@ class LocalObserver(Observer):
                 self.structure.reset()
         return reader
 
-    def _alias(self, optimizer: Optimizer) -> Reader | None:
-        return next((r for r in self.roster.readers if r.optimizer.param_groups is optimizer.param_groups), None)
-
     def _follow_structure(self, *, closely: bool) -> None:
         size = len(self.table)
         if any(reader.stepping for reader in self.roster.readers):
             return
         if self.structure.follow(self.step, closely=closely):
             self.tracing.model_changed()
+            self.audit.model_changed(grew=len(self.table) != size)
             if len(self.table) != size:
-                self.audit.table_grew()
                 self._nonfinite = None
 
     def _measure(self, reader: Reader, scale: float) -> None:

@@ -25,14 +25,16 @@ class Roster:
         self._inventory = inventory
         self.refresh()
 
+    def alias(self, optimizer: Optimizer) -> Reader | None:
+        """Wrappers such as Lookahead and SAM share their groups with the optimizer that really steps."""
+        return next((r for r in self.readers if r.optimizer.param_groups is optimizer.param_groups), None)
+
     def find(self, optimizer: Optimizer) -> Reader | None:
         """The reader of an optimizer that holds some of the model, made now if it is new."""
         if self.outdated():
             self.refresh()
-        for reader in self.readers:
-            # Wrappers such as Lookahead and SAM share their groups with the optimizer that really steps.
-            if reader.optimizer is optimizer or reader.optimizer.param_groups is optimizer.param_groups:
-                return reader
+        if reader := self.alias(optimizer):
+            return reader
         held = [id(param) for group in optimizer.param_groups for param in group["params"]]
         if not any(key in self._inventory.slots for key in held):
             return None

@@ -101,8 +101,8 @@ class ShardedObserver(Observer):
         record.untraceable = f"run once in a single process, without {self._shards.name}, to get the line"
         record.hidden = (
             f"{self._shards.name} keeps whole gradients and the graph out of sight, so grad_erased, stale_grad, "
-            "unregistered, detached_loss, dead_units, rank_mismatch and histograms are off, unexpected_change sees only "
-            "frozen parameters, and findings have no line"
+            "unregistered, detached_loss, dead_units, rank_mismatch and histograms are off, unexpected_change sees "
+            "only frozen parameters, and findings have no line"
         )
         return record
 

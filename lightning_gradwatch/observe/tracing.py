@@ -79,7 +79,7 @@ class Tracing:
             self.open()
             try:
                 for loss in replayer.losses():
-                    loss.backward()  # type: ignore[no-untyped-call]
+                    loss.backward()
             except Exception as error:  # the user's code need not be able to run twice
                 self.abandon()
                 return None, f"replaying the batch raised {type(error).__name__}; {ALWAYS_HINT}"

@@ -45,7 +45,7 @@ class Statistics:
             return {}
         groups, starts = np.unique(self._groups[chosen], return_index=True)
         rows = derive(combine(figures.sums[self._members[chosen]], starts)).tolist()
-        values = {}
+        values: dict[str, float] = {}
         for group, row in zip(groups.tolist(), rows, strict=True):
             # An update ratio of NaN was not measured, or belongs to a weight of zero.
             values.update(zip(self._keys[group], row[:-1] if math.isnan(row[-1]) else row, strict=False))
@@ -90,7 +90,7 @@ class EpochSummary:
 
     def conclude(self) -> dict[str, float]:
         self._update()
-        values = [float(metric.compute()) if self._finite else math.nan for metric in self._metrics]  # type: ignore[operator]
+        values = [float(metric.compute()) if self._finite else math.nan for metric in self._metrics]
         summary = (
             dict(zip(EPOCH_KEYS, [*values, self._nonfinite], strict=True)) if self._finite + self._nonfinite else {}
         )

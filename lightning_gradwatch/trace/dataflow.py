@@ -32,7 +32,7 @@ class Dataflow:
     def __init__(self, trace: Trace, tensors: Sequence[Tensor | None], learns: Callable[[int], bool]) -> None:
         self.ops = trace.ops
         self.extents = Extents()
-        self._reads = trace.reads
+        self._trace, self._reads, self._first_node = trace, trace.reads, next_node()
         self._tensors = list(tensors)
         self._learns = learns
         self._slots = {id(tensor): slot for slot, tensor in enumerate(tensors) if tensor is not None}
@@ -144,6 +144,8 @@ class Dataflow:
         else:
             inputs = [max(storage.first_holder, storage.writer)] if storage and storage.first_holder >= 0 else []
         if not inputs:
+            if tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= self._first_node:
+                self._trace.complete = False  # computed in this step, but out of sight, as in TorchScript
             op = self._describe(Op(OUTSIDE, sources=Source.OUTSIDE.value), tensor)
             op.imported = storage is not None and tensor.is_cpu and not tensor.untyped_storage().resizable()
             return self.add(op)
@@ -157,7 +159,7 @@ class Dataflow:
 
     def _unsealed(self, tensor: Tensor, inner: int) -> int:
         """The result of a custom autograd Function, which has a graph only after the Function has returned."""
-        node = tensor.grad_fn
+        node: Any = tensor.grad_fn
         name = "custom Function" if node is None else node.name().removesuffix("Backward")
         op = self._describe(Op(name, self.ops[inner].sealed or self.ops[inner].where), tensor, inner)
         op.cut = node is None

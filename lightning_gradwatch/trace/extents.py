@@ -53,7 +53,7 @@ class Extents:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether a tensor has values that can be read without side effects."""
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return False
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False

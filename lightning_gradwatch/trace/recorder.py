@@ -163,7 +163,8 @@ class Recorder:
             def operand(tensor: Tensor) -> Operand:
                 return Operand(call.values.get(id(tensor), -1), tuple(tensor.shape), tensor.dtype)
 
-            op.call = (call.func, *calls.map_leaves((call.args, call.kwargs), Tensor, operand))
+            args, kwargs = calls.map_leaves((call.args, call.kwargs), Tensor, operand)
+            op.call = call.func, args, kwargs
 
     def _each(self, call: Call, result: Any, written: list[Tensor]) -> None:
         """Record a `_foreach_` call as the separate operations that it stands for."""

@@ -42,6 +42,8 @@ def leaving_no_mark(model: nn.Module, device: torch.device) -> Iterator[None]:
         seen: set[int] = set()
         for module in model.modules():
             _remember(vars(module), undo, seen, depth=3)
+        for buffer in model.buffers():  # TorchScript keeps them out of `vars`
+            _remember(buffer, undo, seen, depth=0)
         for param in model.parameters():
             undo.callback(setattr, param, "grad", param.grad)
             param.grad = None

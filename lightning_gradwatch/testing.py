@@ -1,0 +1,96 @@
+"""A test that a LightningModule really trains."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+
+from . import compat
+from .callbacks import GradWatch
+from .checks.not_observed import NOTHING_CHECKED
+from .findings import Finding, worst_first
+from .options import positive
+
+__all__ = ["assert_trains"]
+
+
+def assert_trains(
+    module: pl.LightningModule,
+    dataloader: Any = None,
+    *,
+    steps: int = 20,
+    trainer_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Finding]:
+    """Fit a copy of `module` for some steps, and raise `AssertionError` if an error or a warning is open at the end.
+
+    Args:
+        module: It is left as it is, and no file is written.
+        dataloader: Or a LightningDataModule, or None for the module's own. A short one is gone through again.
+        steps: With fewer than 20, only proven faults and parameters that never had a gradient count.
+        trainer_options: Further arguments for the Trainer, such as `precision`.
+        options: Those of `GradWatch`. `strict=True` or check names narrow what fails the test.
+
+    Returns:
+        The findings that did not fail the test.
+    """
+    __tracebackhide__ = True
+    if not compat.is_a(module, "LightningModule"):
+        raise TypeError(f"assert_trains takes a LightningModule, got {type(module).__name__}; for others, use `watch`")
+    limits = GradWatch(**{"strict": "warning", **options})._options.stop_at
+    watch, stop = (
+        GradWatch(**{"verbose": False, "report": False, **options, "strict": False}),
+        _Stop(positive("steps", steps)),
+    )
+    package = pl if isinstance(module, pl.LightningModule) else import_module("pytorch_lightning")
+    crash = None
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+        settings = {
+            "devices": 1,
+            "max_epochs": steps,
+            "limit_val_batches": 1,
+            "num_sanity_val_steps": 0,
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+            "default_root_dir": folder,
+            **(trainer_options or {}),
+        }
+        settings["callbacks"] = [*settings.get("callbacks", ()), watch, stop]
+        try:
+            package.Trainer(**settings).fit(_copy(module), dataloader)
+        except RuntimeError as error:
+            crash = error  # such as torch's own, for a loss without a graph
+    still_open = [finding for finding in watch.findings if finding.resolved_at is None and finding.check in limits]
+    if faults := worst_first(f for f in still_open if f.severity.rank >= limits[f.check].rank):
+        raise AssertionError(f"{type(module).__name__} does not train:\n\n" + "\n\n".join(map(str, faults))) from crash
+    if crash:
+        raise crash
+    if not stop.steps_seen or any(finding.message == NOTHING_CHECKED for finding in watch.findings):
+        raise AssertionError(f"{type(module).__name__} does not train: no optimizer step and no gradient was seen")
+    return watch.findings
+
+
+class _Stop(compat.Callback):
+    """Counts steps as the loss curve does. `max_steps` would count those of every optimizer."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.steps_seen = steps, 0
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        self.steps_seen += not compat.accumulating(trainer)
+        trainer.should_stop |= self.steps_seen >= self.steps
+
+
+def _copy(module: pl.LightningModule) -> pl.LightningModule:
+    """`deepcopy` refuses an attribute that is the result of an operation, which is one of the faults to be found."""
+    values = (value for part in module.modules() for value in (*vars(part).values(), *part._buffers.values()))
+    results = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+    return copy.deepcopy(module, {id(value): value.detach().clone().requires_grad_().clone() for value in results})
