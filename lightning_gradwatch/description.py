@@ -111,7 +111,8 @@ def _of_result(tensor: Tensor) -> Description:
     """For a tensor that autograd keeps no gradient for."""
     base = tensor._base
     if base is not None and base.is_leaf:
-        grad, entries = _gradient_of(base), []
+        grad = _gradient_of(base)
+        entries: list[tuple[str, Tensor, Tensor | None]] = []
         if (
             grad is not None
             and grad.layout is torch.strided

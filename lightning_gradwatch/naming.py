@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -42,11 +43,24 @@ class NameTree:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._sizes = Counter(prefix for name in names for prefix in lineage(name))
+        self._repeats: Counter[str] = Counter()
+        for prefix, size in self._sizes.items():
+            self._repeats[_starred(prefix)] += size
 
     def cover(self, names: Sequence[str]) -> list[str]:
         chosen = Counter(prefix for name in names for prefix in lineage(name))
         whole = (next((p for p in lineage(name) if chosen[p] >= self._sizes[p] > 0), name) for name in names)
-        return list(dict.fromkeys(whole))
+        modules = list(dict.fromkeys(whole))
+        starred: Counter[str] = Counter()
+        for module in modules:
+            starred[_starred(module)] += chosen[module]
+        # The same part of every block of a stack becomes one pattern.
+        exact = len(modules) > 3 and all(size == self._repeats[pattern] for pattern, size in starred.items())
+        return list(starred) if exact and len(starred) < len(modules) else modules
+
+
+def _starred(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)
 
 
 def layer_groups(names: Sequence[str], most: int) -> dict[str, list[int]]:

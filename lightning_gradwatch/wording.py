@@ -17,6 +17,7 @@ from .suspicion import Suspicion
 
 _BLANK = re.compile(r"\{(?:subject|([\w' ]*)\|([\w' ]*))\}")
 _MOST_HINTS = 4
+_LONGEST_REPEATED_SUBJECT = 40
 
 
 class Wording:
@@ -34,12 +35,14 @@ class Wording:
         else:
             subjects = list(dict.fromkeys(name.partition("[")[0] for name in names))
 
-        def fill(template: str) -> str:
-            form = 1 + (len(subjects) > 1)
-            return _BLANK.sub(lambda blank: listing(subjects) if blank[1] is None else blank[form], template)
+        many, in_full = len(subjects) > 1 or "*" in "".join(subjects), listing(subjects)
+        in_short = "these parameters" if many and len(in_full) > _LONGEST_REPEATED_SUBJECT else in_full
+
+        def fill(template: str, subject: str = in_short) -> str:
+            return _BLANK.sub(lambda blank: subject if blank[1] is None else blank[1 + many], template)
 
         facts = [*self._extent(slots), *filter(None, [aside])]
-        message = fill(suspicion.symptom) + (f" ({', '.join(facts)})" if facts else "")
+        message = fill(suspicion.symptom, in_full) + (f" ({', '.join(facts)})" if facts else "")
         place = cause.where.user_location or cause.where.location
         if subjects and len(subjects) <= _MOST_HINTS:
             accept = [f"{check}:{subject}" for subject in subjects]

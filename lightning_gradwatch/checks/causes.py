@@ -12,7 +12,7 @@ OR_FREEZE = "or freeze {subject} with `requires_grad_(False)` if {it|they} shoul
 
 def cut(op: Op) -> tuple[str, str]:
     """How an operation cuts the graph, and what to do about it."""
-    if "Checkpoint" in op.name or (op.sealed and "checkpoint" in op.sealed.via):
+    if "Checkpoint" in (op.sealed or op.where).via:
         return "reentrant checkpointing builds no graph when no input requires a gradient", "pass `use_reentrant=False`"
     if op.sealed or op.name == "custom Function":
         return "a custom autograd Function hides it from the graph", "pass it to `apply` and return a gradient for it"
@@ -82,4 +82,7 @@ def of_stop(stop: Stop) -> Cause:
             "nothing to do: the gradient arrives once that factor has moved",
         ),
     }[stop.block]
+    if stop.op and stop.op.name == "grad" and stop.block is not Block.GATE:
+        text = f"the derivative that {op} returns is piecewise constant, as that of a ReLU network is"
+        remedy = "use a smooth activation, such as tanh or SiLU"
     return Cause(stop.block.name.lower(), text, remedy, stop.where)

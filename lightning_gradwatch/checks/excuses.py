@@ -13,8 +13,9 @@ from ..naming import owner
 from ..record import StepRecord
 
 
-def too_small(table: ParamTable) -> Mask:
-    return table.learning & is_minute(table.level, table.size, reference_level(table.level[table.learning]))
+def too_small(table: ParamTable, *, at_best: bool = False) -> Mask:
+    levels = table.best if at_best else table.level
+    return table.learning & is_minute(levels, table.size, reference_level(levels[table.learning]))
 
 
 def biases_of(table: ParamTable, chosen: Mask, healthy: Mask) -> Mask:

@@ -149,6 +149,8 @@ def _culprit(record: StepRecord, track: Track, blast: _Blast, orders: float) -> 
     elif op is not change.op:
         text = f"{op.label} makes values as large as {op.extent.size:.0e}, which then multiply the gradient"
         advice = "bound the result, or keep a divisor away from zero"
+    elif op.is_loss:
+        return None
     else:
         calls = f" over {change.calls} calls" * (change.calls > 1)
         text = f"{op.label} multiplies the gradient by about 1e{change.orders:.0f}{calls}"

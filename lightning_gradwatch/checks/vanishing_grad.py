@@ -49,11 +49,9 @@ class VanishingGrad(Check):
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         table = record.params
         tiny = too_small(table)
-        chosen = tiny & (table.absent < 5) & ~biases_of(table, tiny, table.learning & table.had_nonzero & ~tiny)
-        if record.loss.fell_by(10):
-            chosen &= table.best < table.level + 2
-        if record.loss.fell_by(1000):
-            chosen &= table.best < -6
+        always_tiny = too_small(table, at_best=True)
+        chosen = (always_tiny & tiny if record.loss.fell_by(10) else tiny) & (table.absent < 5)
+        chosen &= ~biases_of(table, chosen, table.learning & table.had_nonzero & ~chosen)
         start_level = table.column("vanishing_from", np.nan)
         starts = chosen & ((table.tiny_since < 0) | (table.level > start_level + 1))
         table.tiny_since[starts], start_level[starts] = table.steps[starts] - 1, table.level[starts]

@@ -72,7 +72,6 @@ class Lifetime:
         before, same = self._read()
         touched = (self._norms > 0) & ((self._norms != before) | ~same)
         self.fates.passes += 1
-        self.fates.received |= touched
         self.fates.fruitless |= not (self._norms >= 0)[(self._norms != before) | ~same].any()
         self._added |= touched
         self._stepped &= ~touched
@@ -80,6 +79,7 @@ class Lifetime:
             self._mixed |= self._foreign & touched
         self._latest = touched & optimized & np.isfinite(self._norms).all()
         if np.isfinite(self._norms).all():  # dropping a batch that overflowed is no fault
+            self.fates.received |= touched
             self._fresh |= touched
             self._lost &= ~touched
             self._passes = [*self._passes[-_MOST_PASSES:], touched & optimized]

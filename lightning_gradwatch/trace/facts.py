@@ -14,6 +14,12 @@ from .frames import NOWHERE, Where
 PARAMETER, OUTSIDE, GRADIENT = "<parameter>", "<outside>", "<gradient>"
 """The names of the operations that stand for values which the step did not compute."""
 
+_SPOKEN = {
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "the comparison"),
+    **dict.fromkeys(("div", "truediv", "rtruediv", "rdiv"), "the division"),
+    **dict.fromkeys(("mul", "rmul"), "the multiplication"),
+    **{"setitem": "the assignment", "getitem": "the indexing", "grad": "`autograd.grad`"},
+}
 _PRODUCT = re.compile(r"mul|mm|mv|dot|conv|div|norm|linear|rnn|lerp|attention", re.IGNORECASE)
 _BOUND = re.compile(r"_*(clamp|clip|hardtanh|relu|min|max|fmin|fmax|threshold)")
 
@@ -101,7 +107,13 @@ class Op:
 
     @property
     def label(self) -> str:
-        return f"`{self.name.strip('_') if self.name.startswith('__') else self.name}`"
+        name = self.name.strip("_") if self.name.startswith("__") else self.name
+        return _SPOKEN.get(name, f"`{name.replace('linalg_', 'linalg.')}`")
+
+    @property
+    def is_loss(self) -> bool:
+        """It reduces errors to one number, so the size of its gradient is that of the errors."""
+        return self.numel == 1 and (self.name.endswith(("loss", "entropy")) or self.name == "mean")
 
     @property
     def numel(self) -> int:

@@ -102,7 +102,7 @@ def _framework_frame(function: str, file: str, *, nearby: bool) -> FrameType | N
 def enclosing_function_call() -> Where | None:
     """Where the custom autograd Function that is now running its forward was applied, if one is."""
     frame = _framework_frame("apply", os.path.join("autograd", "function.py"), nearby=False)
-    return here(frame) if frame else None
+    return here(frame)._replace(via=getattr(frame.f_locals.get("cls"), "__name__", "")) if frame else None
 
 
 def grad_mode_switch() -> Where:

@@ -36,7 +36,7 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
     changes: dict[object, Change] = {}
     for node, sent, target in main_path(backward, slot):
         op = trace.op_of(node)
-        if op is None or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
+        if op is None or (sign < 0 and op.is_loss) or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
             continue
         orders = math.log10(sent.size / node.got.size)
         lost = math.log10(target.got.size / sent.size) if len(target.senders) > 1 and target.got.size else 0.0
