@@ -20,7 +20,8 @@ class DeadUnits(Check):
     """Most of a layer's output units get no gradient.
 
     At least 60% of the units of a linear or convolutional layer have had no gradient for 30 steps in a row, and the
-    activation after the layer is what stops it. Such units are off for every input and rarely come back.
+    activation after the layer, or a slice that never reads them, is what stops it.
+    Such units are off for every input and rarely come back.
 
     ```python
     class Faulty(Net):
@@ -84,4 +85,8 @@ class DeadUnits(Check):
 
 
 def _cause(op: Op) -> Cause:
+    if op.name in ("__getitem__", "select", "narrow", "split", "chunk", "unbind"):
+        return Cause(
+            "unread", f"{op.label} leaves these units unread", "use them all, or make the layer smaller", op.where
+        )
     return Cause("activation", f"{op.label} is flat for these units, whatever the input", _ADVICE, op.where)

@@ -51,8 +51,9 @@ class GradErased(Check):
         dropped = table.dropped & table.learning & (table.absent > 0) & ~table.driven & ~table.must_not_change
         if record.trace:
             for slot in np.flatnonzero(dropped | (fates.discarded if fates else False)).tolist():
-                clears = record.trace.clears.get(slot, [])
-                self._lines[slot] = next((clear.where for clear in clears if clear.unused), NOWHERE)
+                clears = (clear for clear in record.trace.clears.get(slot, []) if clear.unused)
+                clear = next(clears, None) or record.trace.eraser(slot)
+                self._lines[slot] = clear.where if clear else NOWHERE
         yield from self._dropped(record, dropped)
         if fates:
             yield from self._discarded(record, fates.discarded & ~dropped, waiting=fates.waiting)

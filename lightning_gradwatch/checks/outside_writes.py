@@ -121,11 +121,11 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
         sources |= Source(write.op.sources)
     origin = own[-1].op.origin
     if not table.learning[slot] or table.driven[slot]:
-        informed = sources & (Source.LEARNED | Source.OUTSIDE | Source.GRADIENT) or origin is None or origin - {slot}
+        from_others = sources & (Source.LEARNED | Source.OUTSIDE | Source.GRADIENT) or origin is None or origin - {slot}
         accidental = next((write for write in own if write.hidden or not write.guarded), None)
         if table.trainable[slot] or table.size[slot] <= 1:
             return EXCUSED
-        if accidental or not informed:
+        if accidental or not from_others:
             return fault(accidental or own[-1], f"changes {{subject}} in place {phase}, although frozen", _KEEP_IT)
         return fault(
             own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant", Standing.HARMLESS
@@ -138,7 +138,14 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
         return fault(own[-1], text, "make the backup a real copy, with `.clone()` or `copy.deepcopy`")
     advice = "check that the write is meant and goes the right way; keep a derived value in a local variable"
     if any(write.replaces for write in own) and origin is not None and slot not in origin:
-        return fault(own[-1], f"overwrites {{subject}} {phase}, which discards what was learned", advice, after=2)
+        # Values from data or from a checkpoint may be a late initialisation, which happens only once.
+        informed = own[-1].op.sources & (Source.OUTSIDE | Source.LEARNED)
+        return fault(
+            own[-1],
+            f"overwrites {{subject}} {phase}, which discards what was learned",
+            advice,
+            after=2 if informed else 0,
+        )
     constraint = sources & (Source.BOUND | Source.OUTSIDE) or not own[-1].whole or own[-1].hidden
     if seen.harmful >= 2 and not constraint:
         return fault(own[-1], f"rewrites {{subject}} {phase}, which undoes the optimizer's work", advice)

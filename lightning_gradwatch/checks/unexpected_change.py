@@ -45,7 +45,7 @@ class UnexpectedChange(Check):
     ```
 
     Not reported: EMA teachers and target networks, clamps, masks and other constraints, swaps that are undone, and
-    Lightning's own callbacks. A single overwrite is a note, and so are the moving statistics of a frozen BatchNorm
+    Lightning's own callbacks. A single overwrite from data is a note, and so are the moving statistics of a frozen BatchNorm
     that is not listed in `frozen`. A rare write through `.data` is seen only if it falls at the end of an epoch or
     just before a logging step.
     """
@@ -77,9 +77,11 @@ class UnexpectedChange(Check):
         if record.fates:
             counts = self.tally(record, "twice", record.fates.twice, record.fates.used)
             yield from look_again(counts == 1, Need.AUDIT)
-            if len(slots := np.flatnonzero(counts >= 2)):
+            if len(slots := np.flatnonzero(record.fates.twice & (counts >= 2))):
                 text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
-                cause = Cause("twice", text, "give each parameter to one optimizer, and step it once")
+                cause = Cause(
+                    "twice", text, "give each parameter to one optimizer, and step it once", record.fates.twice_at
+                )
                 yield Suspicion(slots, Standing.PROVEN, _TWICE, cause)
 
     def _moved_by_a_step(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..measure.blocks import Mask
+from ..measure.statistics import reference_level
 from ..record import StepRecord
-from ..suspicion import Cause, Standing, Suspicion
+from ..suspicion import Cause, Need, Standing, Suspicion
 from ..trace.facts import Trace
+from ..trace.noise import rounding_noise
 from ..trace.paths import added_to_layer, biggest_change, small_factors
-from .base import Check, with_hint
+from .base import Check, grouped, look_again, with_hint
 from .excuses import biases_of, too_small
 from .streaks import EXCUSED, Judge, Streaks, Verdict
 
@@ -37,7 +39,7 @@ class VanishingGrad(Check):
     ```
 
     It is a note until `patience` runs out or the fit ends. Not reported: a gradient that is rising, a branch behind a
-    small gate that is learning, a bias that the next operation cancels, and gradients that fade as the loss does.
+    small gate that is learning, a bias that the next operation cancels, and gradients that fade as the fit converges.
     """
 
     name = "vanishing_grad"
@@ -47,10 +49,14 @@ class VanishingGrad(Check):
         self._streaks = Streaks("{subject} {has|have} a vanishing gradient")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        yield from self._noise(record)
         table = record.params
         tiny = too_small(table)
-        always_tiny = too_small(table, at_best=True)
-        chosen = (always_tiny & tiny if record.loss.fell_by(10) else tiny) & (table.absent < 5)
+        faded = tiny & ~too_small(table, at_best=True)
+        chosen = tiny & (table.absent < 5) & ~(faded & record.loss.fell_by(10))
+        if record.loss.fell_by(2):  # a model whose gradients are all small does learn
+            chosen &= table.level < reference_level(table.level[table.learning]) - 4
+        converging = faded & (record.loss.latest < record.loss.first)
         chosen &= ~biases_of(table, chosen, table.learning & table.had_nonzero & ~chosen)
         start_level = table.column("vanishing_from", np.nan)
         starts = chosen & ((table.tiny_since < 0) | (table.level > start_level + 1))
@@ -62,16 +68,30 @@ class VanishingGrad(Check):
         text = "the gradient shrinks on its way back from the loss, with no one operation to blame"
         blind = Verdict(Standing.UNPROVEN, Cause("gradual", text, with_hint(_ADVICE, record)))
         for suspicion in self._streaks.follow(
-            record, chosen, table.tiny_since, lasted, chosen, lambda t: self._judge(record, t, tiny), lambda _: blind
+            *(record, chosen, table.tiny_since, lasted, chosen),
+            judge_with=lambda trace: self._judge(record, trace, tiny, converging),
+            blind=lambda slot: EXCUSED if converging[slot] else blind,
         ):
             rms, step = 10 ** table.level[suspicion.slots].max(), record.step + 1 - lasted[suspicion.slots].max()
             yield replace(suspicion, symptom=f"{suspicion.symptom}, of RMS {rms:.0e} or less since step {max(0, step)}")
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        recovered: Mask = record.params.tiny_since < 0
-        return recovered
+        return (record.params.tiny_since < 0) & (kind != "rounding")
 
-    def _judge(self, record: StepRecord, trace: Trace, tiny: Mask) -> Judge:
+    def _noise(self, record: StepRecord) -> Iterator[Suspicion]:
+        if (trace := record.trace) is None or not trace.passes:
+            return
+        found = {one: rounding_noise(trace, one) for one in trace.passes}
+        ops = {slot: op for slot in trace.pass_of if (own := trace.own_pass(slot)) and (op := found[own].get(slot))}
+        noisy = record.params.mask(list(ops)) & record.params.learning
+        counts = self.tally(record, "noise", noisy, record.params.mask(list(trace.pass_of)))
+        yield from look_again(counts == 1, Need.TRACE)
+        for (label, where), slots in grouped(noisy & (counts >= 2), lambda slot: (ops[slot].label, ops[slot].where)):
+            text = f"the result of {label} does not depend on its input, as when a single value is normalised"
+            cause = Cause("rounding", text, f"remove {label}, or check the dimension that it works on", where)
+            yield Suspicion(slots, Standing.PROVEN, "the gradient of {subject} is mere rounding noise", cause)
+
+    def _judge(self, record: StepRecord, trace: Trace, tiny: Mask, converging: Mask) -> Judge:
         table = record.params
         healthy = table.learning & table.had_nonzero & ~tiny
 
@@ -84,6 +104,11 @@ class VanishingGrad(Check):
             if (change := biggest_change(trace, backward, slot, -1)) is None:
                 return None
             if change.product and healthy[list(small_factors(trace, change.op) - {slot})].any():
+                return EXCUSED
+            saturates = not change.product and [trace.ops[index].shape for index in change.op.inputs] == [
+                change.op.shape
+            ]
+            if converging[slot] and (change.cancels or not saturates):  # at a minimum the samples' gradients cancel
                 return EXCUSED
             label, calls = change.op.label, f" over {change.calls} calls" * (change.calls > 1)
             if change.cancels:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from ..trace.frames import NOWHERE, Where, here
 from .blocks import Floats, Ints, Mask
 from .inventory import Inventory
 from .reader import norms_or_none
@@ -30,7 +31,7 @@ class Fates:
     leftover: Mask
     """Used by a step although part of it came from another optimizer's loss."""
     twice: Mask
-    passes: int = 0
+    twice_at: Where = NOWHERE
     waiting: bool = False
     """Some gradient is still to be used or cleared."""
     fruitless: bool = False
@@ -55,8 +56,10 @@ class Lifetime:
     def next_batch(self) -> Fates:
         fates, self.fates = self.fates, self._no_fates()
         fates.waiting = any(touched.any() for touched in self._passes)
-        self._stepped[:] = False
         return fates
+
+    def batch_starts(self) -> None:
+        self._stepped[:] = False
 
     def is_unused(self, slot: int) -> bool:
         return slot < self.size and bool(self._fresh[slot])
@@ -71,7 +74,6 @@ class Lifetime:
     def after_backward(self, optimized: Mask, owner: Ints) -> None:
         before, same = self._read()
         touched = (self._norms > 0) & ((self._norms != before) | ~same)
-        self.fates.passes += 1
         self.fates.fruitless |= not (self._norms >= 0)[(self._norms != before) | ~same].any()
         self._added |= touched
         self._stepped &= ~touched
@@ -86,7 +88,7 @@ class Lifetime:
         else:
             self._forget(~np.zeros(self.size, bool))
 
-    def before_step(self, slots: Ints, norms: Floats, *, backward_seen: bool) -> None:
+    def before_step(self, slots: Ints, norms: Floats) -> None:
         own, gone, same = np.zeros((3, self.size), bool)
         own[slots] = True
         gone[slots] = norms <= 0
@@ -101,7 +103,9 @@ class Lifetime:
         fates.dropped |= gone & (self._latest | self._lost)
         fates.used |= present
         fates.twice |= present & self._stepped & unchanged
-        fates.piled |= present & self._spent & ~self._stepped & ((self._added & same & backward_seen) | unchanged)
+        if (present & self._stepped & unchanged).any():
+            fates.twice_at = here()
+        fates.piled |= present & self._spent & ~self._stepped & ((self._added & same) | unchanged)
         fates.leftover |= present & self._mixed & same
 
         served = [touched for touched in self._passes if (touched & present).any()]
@@ -134,4 +138,5 @@ class Lifetime:
         return before, same
 
     def _no_fates(self) -> Fates:
-        return Fates(*np.zeros((7, self.size), bool))
+        received, discarded, dropped, used, piled, leftover, twice = np.zeros((7, self.size), bool)
+        return Fates(received, discarded, dropped, used, piled, leftover, twice)

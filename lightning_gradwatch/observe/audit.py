@@ -64,6 +64,7 @@ class Audit:
             for reader in self._roster.readers:
                 just_stepped[reader.track.slots] |= reader.track.last_step == step - 1 >= 0
             self.life = Lifetime(self._inventory, just_stepped)
+        self.life.batch_starts()
         if not self._run.automatic:
             params = [tensor for tensor in self._inventory.readable() if tensor is not None and tensor.is_leaf]
             starts, ends = self.before_backward, self.after_backward
@@ -94,8 +95,8 @@ class Audit:
         self._in_backward = False
 
     def before_update(self, step: int, reader: Reader, norms: Floats) -> None:
-        if self.life and self.active:
-            self.life.before_step(reader.track.slots, norms * np.where(norms > 0, reader.scale, 1), backward_seen=True)
+        if self.life:  # a step that follows the end of an audited batch is seen too
+            self.life.before_step(reader.track.slots, norms * np.where(norms > 0, reader.scale, 1))
         self.weights.before_step(reader.track.slots)
         self._stepped = True
         self.count_units(step, reader, start=True)

@@ -42,7 +42,7 @@ class LocalObserver(Observer):
         self._schedule = schedule
         self._outlines: set[tuple[type, ...]] = set()
         self._loss: Tensor | None = None
-        self._eventful = self._audited = False
+        self._eventful = self._audited = self._second_step_seen = False
         self._touched: list[Ints] = []
         self._nonfinite: NonFinite | None = None
         self._in_backward: set[int] = set()
@@ -110,6 +110,8 @@ class LocalObserver(Observer):
             self._measure(reader, 1.0 if scale is None else float(scale))
         if len(written := reader.written_since_step()) and not self.table.write_known[written].all():
             self._touched.append(written)
+        if reader.track.last_step == self.step:
+            self._note_second_step(reader)
         audited = self.plan.audit or reader.due
         if reader.rates_cross_zero() or audited or not reader.still_usual():
             return self._look_closely(reader, audited, scaled=hasattr(optimizer, "found_inf"))
@@ -186,6 +188,9 @@ class LocalObserver(Observer):
         record.trace = self.tracing.close()
         for slot, writes in record.trace.writes.items() if record.trace else ():
             table.written_in_forward[slot] |= not table.is_buffer[slot] and any(write.in_batch for write in writes)
+        if trace := record.trace:  # an earlier callback may clear a gradient before any hook of ours sees it
+            absent = np.flatnonzero(table.learning & (table.absent > 0)).tolist()
+            table.dropped[[slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)]] = True
         record.nonfinite, self._nonfinite, self._eventful = self._nonfinite, None, False
         record.lively, units.lively, units.finished = units.lively, set(), {}
         if self._touched:
@@ -302,6 +307,13 @@ class LocalObserver(Observer):
             self.table.write_known[reader.track.slots] = reader.unaudited = True
             reader.track.add(self.step, norms, self._loss)
         return self._eventful
+
+    def _note_second_step(self, reader: Reader) -> None:
+        same_gradient = self.run.automatic or (reader.total > 0 and reader.total in reader.track.totals)
+        if same_gradient and not self._second_step_seen:
+            self._second_step_seen = True
+            for wait in (1, 2, 3):
+                self._schedule.request(Need.AUDIT, self.step + wait)
 
     def _note_step_in_backward(self, optimizer: Any) -> None:
         slots = self.inventory.slots

@@ -96,9 +96,15 @@ class Cuts:
         self._cut: dict[int, Op | None] = dict.fromkeys(backward.losses)
         """Has an entry for each operation that reaches the loss."""
         self._end: dict[int, Op] = {}
+        self._leak: dict[int, Op] = {}
+        """Scalar parameters that become a Python number, ahead of an unexplained number that reaches the loss."""
+        unexplained = False
         for index in range(len(ops) - 1, -1, -1):
             op = ops[index]
+            if op.exported and op.cut and op.numbers and unexplained and not op.sources & Source.OUTSIDE:
+                self._leak.update(dict.fromkeys(op.origin or (), op))
             if index in self._cut:
+                unexplained |= any(isinstance(n, float) and math.isfinite(n) and not _is_round(n) for n in op.numbers)
                 found = op if op.cut else self._cut[index] or (op if op.sealed else None)
                 for source in upstream(trace, links, index):
                     if source not in self._cut or _rank(found) < _rank(self._cut[source]):
@@ -116,6 +122,8 @@ class Cuts:
         if reaching := [self._cut[read] for read in reads if read in self._cut]:
             op = min(reaching, key=_rank)
             return Missing(Gap.CUT, op) if op else Missing(Gap.WITHHELD)
+        if slot in self._leak and all(trace.ops[read].numel == 1 for read in reads):
+            return Missing(Gap.CUT, self._leak[slot])
         if not trace.complete:
             return None
         if end := next((self._end[read] for read in reads if read in self._end), None):

@@ -173,6 +173,8 @@ class Clear:
     zero_fill: bool
     unused: bool
     """No optimizer had used the gradient yet."""
+    after: Pass | None
+    after_step: bool
 
 
 @dataclass(eq=False)
@@ -197,6 +199,17 @@ class Trace:
         """The backward pass that a parameter's optimizer step followed."""
         position = self.pass_of.get(slot, len(self.passes) - 1)
         return self.passes[position] if position >= 0 else None
+
+    def eraser(self, slot: int) -> Clear | None:
+        """The first line that cleared a gradient after the parameter's own backward pass had delivered one."""
+        backward = self.own_pass(slot)
+        if backward is None or slot not in backward.leaves:
+            return None
+        if sum(bool(sent.size) for _, sent in backward.nodes[backward.leaves[slot]].senders) == 0:
+            return None
+        return next(
+            (clear for clear in self.clears.get(slot, ()) if clear.after is backward and not clear.after_step), None
+        )
 
     def op_of(self, node: Node) -> Op | None:
         return self.ops[node.op] if node.op >= 0 else None

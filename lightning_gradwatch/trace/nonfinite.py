@@ -51,7 +51,7 @@ def _in_forward(ops: list[Op], op: Op) -> Origin | None:
         source = next((source for source in spoiled if source.extent.has_nan), spoiled[0])
         if source.name == PARAMETER:
             break
-        if source.name == OUTSIDE:
+        if source.name == OUTSIDE or not source.where.location:  # or prepared by the data loader
             if source.extent.has_nan or origin is None or not origin.nan:
                 return Origin(Stage.INPUT, op, source.extent.has_nan)
             break

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .facts import OUTSIDE, PARAMETER, Extent, Node, Op, Pass, Trace
 
+_SLICES = ("Select", "Slice", "Split", "Unbind")
 _STANDS_OUT = 2.0  # orders of magnitude
 
 
@@ -83,8 +84,8 @@ def source_of_large_value(trace: Trace, op: Op) -> tuple[Op, bool]:
 
 
 def silencer(trace: Trace, backward: Pass, slot: int, share: float) -> Op | None:
-    """The activation after a layer that passes no gradient for `share` of its units, if it is an activation."""
-    own = None
+    """The activation after a layer that passes no gradient for `share` of its units, or a slice that drops them."""
+    own = slicer = None
     for node, sent, _ in main_path(backward, slot):
         op = trace.op_of(node)
         if op is None:
@@ -95,7 +96,9 @@ def silencer(trace: Trace, backward: Pass, slot: int, share: float) -> Op | None
         if op is own:
             continue
         if any(len(weight.shape) > 1 for weight in weights):
-            break
+            return slicer  # only in a hidden layer: a loss may well pick a few outputs
+        if node.name.startswith(_SLICES) and abs(1 - sent.filled / max(node.got.filled, 1e-9) - share) < 0.02:
+            slicer = op
         elementwise = len(op.inputs) == 1 and trace.ops[op.inputs[0]].shape == op.shape and op.call is not None
         if elementwise and "drop" not in op.name and sent.filled <= node.got.filled * (1 - 0.6 * share):
             return op if op.name != "__setitem__" else None

@@ -16,7 +16,7 @@ _LARGE = 1 << 18
 _NOISE = 1e-11
 
 
-def always_flat(op: Op, inputs: Collection[int]) -> bool:
+def always_flat(op: Op, inputs: Collection[int], tolerance: float = _NOISE) -> bool:
     """Whether `op` passes nothing back to these inputs, whatever the values. Only torch's own function is run."""
     if op.call is None or not inputs:
         return False
@@ -32,7 +32,7 @@ def always_flat(op: Op, inputs: Collection[int]) -> bool:
         slopes = (_slope(op, inputs, centre, spread) for centre, spread in trials)
         ran = False
         for slope in slopes:
-            if slope > _NOISE:
+            if slope > tolerance:
                 return False
             ran |= not math.isnan(slope)
     return ran

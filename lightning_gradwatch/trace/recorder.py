@@ -215,7 +215,10 @@ class Recorder:
 
     def _cleared(self, slot: int, *, zero_fill: bool) -> None:
         if slot >= 0:
-            clear = Clear(frames.here(), zero_fill, self._subject.holds_unused_gradient(slot))
+            latest = self.trace.passes[-1] if self.trace.passes else None
+            clear = Clear(
+                frames.here(), zero_fill, self._subject.holds_unused_gradient(slot), latest, slot in self.trace.pass_of
+            )
             self.trace.clears.setdefault(slot, []).append(clear)
 
 
