@@ -20,8 +20,7 @@ class DeadUnits(Check):
     """Most of a layer's output units get no gradient.
 
     At least 60% of the units of a linear or convolutional layer have had no gradient for 30 steps in a row, and the
-    activation after the layer, or a slice that never reads them, is what stops it.
-    Such units are off for every input and rarely come back.
+    activation after the layer, or a slice that never reads them, is what stops it. Such units rarely come back.
 
     ```python
     class Faulty(Net):

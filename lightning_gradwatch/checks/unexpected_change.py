@@ -45,9 +45,9 @@ class UnexpectedChange(Check):
     ```
 
     Not reported: EMA teachers and target networks, clamps, masks and other constraints, swaps that are undone, and
-    Lightning's own callbacks. A single overwrite from data is a note, and so are the moving statistics of a frozen BatchNorm
-    that is not listed in `frozen`. A rare write through `.data` is seen only if it falls at the end of an epoch or
-    just before a logging step.
+    Lightning's own callbacks. A single overwrite from data is a note, and so are the moving statistics of a frozen
+    BatchNorm that is not listed in `frozen`. A rare write through `.data` is seen only if it falls at the end of an
+    epoch or just before a logging step.
     """
 
     name = "unexpected_change"

@@ -16,6 +16,8 @@ from .base import Check, grouped, look_again, with_hint
 from .excuses import biases_of, too_small
 from .streaks import EXCUSED, Judge, Streaks, Verdict
 
+_HOPELESS = -12
+"""Below this level, a gradient that rises is still far from any use."""
 _ADVICE = "keep activations out of their flat ranges, shorten the path to the loss, or add normalisation or skips"
 
 
@@ -59,7 +61,7 @@ class VanishingGrad(Check):
         converging = faded & (record.loss.latest < record.loss.first)
         chosen &= ~biases_of(table, chosen, table.learning & table.had_nonzero & ~chosen)
         start_level = table.column("vanishing_from", np.nan)
-        starts = chosen & ((table.tiny_since < 0) | (table.level > start_level + 1))
+        starts = chosen & ((table.tiny_since < 0) | (table.level > np.maximum(start_level + 1, _HOPELESS)))
         table.tiny_since[starts], start_level[starts] = table.steps[starts] - 1, table.level[starts]
         table.tiny_since[~chosen] = -1
         chosen &= ~(table.settled(self.name) | table.must_not_change | table.driven)

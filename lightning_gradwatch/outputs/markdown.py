@@ -6,19 +6,16 @@ import textwrap
 
 from .status import Status
 
-_MARKS = {"error": "🔴", "warning": "🟠", "healthy": "🟢", "note": "⚪"}
-
 
 def summary(status: Status) -> str:
-    parts = [f"## {_MARKS[status.level]} GradWatch: {status.verdict}"]
+    parts = [f"## GradWatch: {status.verdict}"]
     for finding in status.findings:
         state = f"at step {finding.step}" + (
             "" if finding.resolved_at is None else f", resolved at {finding.resolved_at}"
         )
-        mark = _MARKS[finding.severity.value if finding.resolved_at is None else "healthy"]
         # Indentation, unlike a fence, cannot be closed from inside.
         block = "\n".join("    " + line for line in _wrapped(str(finding)))
-        parts += [f"#### {mark} {finding.severity} `{finding.check}` {state}", block]
+        parts += [f"#### {finding.severity} `{finding.check}` {state}", block]
     return "\n\n".join(parts)
 
 

@@ -82,13 +82,13 @@ def curves(timeline: Timeline) -> Picture | None:
         norms.plot(steps[shown], high[shown], marker=".")
         for step in steps[spoiled > 0]:
             norms.axvline(step, color=_STATES[NONFINITE][1], linewidth=1)
-        norms.set_title("Gradient norm (range since the last point)" + ", NaN or Inf in pink" * bool(spoiled.any()))
+        norms.set_title("Gradient norm, with its range" + " (pink: NaN or Inf)" * bool(spoiled.any()))
         ratios.plot(timeline.update_ratios.steps, timeline.update_ratios.values, marker=".")
         ratios.set_title("Update / weight norm")
         for axes, values in ((norms, high), (ratios, timeline.update_ratios.values)):
-            axes.set(xlabel="step", yscale="log" if any(value > 0 for value in values) else "linear")
-            axes.yaxis.set_major_formatter("{x:.2g}")
-            axes.yaxis.set_minor_formatter("{x:.2g}" if max(values, default=0) < 5 * min(values, default=0) else "")
+            positive = [value for value in values if 0 < value < np.inf] or [1.0]
+            axes.set(xlabel="step", yscale="log" if max(positive) > 100 * min(positive) else "linear")
+            axes.yaxis.set_major_formatter("{x:.3g}")
             axes.grid(alpha=0.3)
         return _render(figure)
 

@@ -44,7 +44,7 @@ class Publisher:
         nonfinite = record.params.nothing() if record.nonfinite is None else record.nonfinite.params.copy()
         for track in record.tracks:
             if track.ruined and record.nonfinite is None:
-                nonfinite[track.slots] = True
+                nonfinite[track.slots] = ~record.params.is_none[track.slots]
         self._timeline.add_gradients(record.step, record.params, nonfinite)
         self._take_norms(record.step)
 

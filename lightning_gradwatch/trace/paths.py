@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from .facts import OUTSIDE, PARAMETER, Extent, Node, Op, Pass, Trace
 
 _SLICES = ("Select", "Slice", "Split", "Unbind")
+_JOINS = ("Cat", "Stack", "ConstantPad", "View", "Reshape", "Transpose", "Permute")
 _STANDS_OUT = 2.0  # orders of magnitude
 
 
@@ -35,11 +36,15 @@ def main_path(backward: Pass, slot: int) -> Iterator[tuple[Node, Extent, Node]]:
 def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change | None:
     """The operation that most shrinks (-1) or grows (+1) a parameter's gradient, if one stands out."""
     changes: dict[object, Change] = {}
+    carried = 0.0
     for node, sent, target in main_path(backward, slot):
         op = trace.op_of(node)
         if op is None or (sign < 0 and op.is_loss) or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
             continue
-        orders = math.log10(sent.size / node.got.size)
+        orders, carried = math.log10(sent.size / node.got.size) + carried, 0.0
+        if node.name.startswith(_JOINS):  # it only hands out parts, whose sizes the next operation has set
+            carried = orders
+            continue
         lost = math.log10(target.got.size / sent.size) if len(target.senders) > 1 and target.got.size else 0.0
         cancels = lost < -_STANDS_OUT
         earlier = changes.get((op.name, op.where), Change(op, 0.0, 0, False, False))

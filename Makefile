@@ -1,0 +1,41 @@
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+DEVICE ?= cpu
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint test-deepspeed test-oldest bench docs
+
+$(READY): requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -n 2 -m "not deepspeed"
+
+test-deepspeed: $(READY)
+	$(BIN)/pip install --quiet ninja deepspeed==0.20.3
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m deepspeed
+
+test-oldest:
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet -r requirements-oldest.txt -e .
+	.venv-oldest/bin/pytest -n 2 -m "not deepspeed"
+
+# torcheck pins an old torch, so it comes without its dependencies.
+bench: $(READY)
+	$(BIN)/pip install --quiet --no-deps torcheck==1.0.1
+	$(BIN)/python benchmarks/overhead.py --device $(DEVICE)
+
+docs: $(READY)
+	$(BIN)/python tools/check_pages.py

@@ -1,0 +1,28 @@
+"""The healthy model that every example on these pages starts from."""
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(8, 32)
+        self.head = nn.Linear(32, 1)
+
+    def forward(self, x):
+        return self.head(torch.tanh(self.encoder(x)))
+
+    def training_step(self, batch):
+        x, y = batch
+        return F.mse_loss(self(x), y)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-2)
+
+    def train_dataloader(self):
+        x = torch.randn(640, 8, generator=torch.Generator().manual_seed(0))
+        return DataLoader(TensorDataset(x, x[:, :1] + x[:, 1:2].sin()), batch_size=16)
