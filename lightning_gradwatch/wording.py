@@ -35,7 +35,7 @@ class Wording:
         else:
             subjects = list(dict.fromkeys(name.partition("[")[0] for name in names))
 
-        many, in_full = len(subjects) > 1 or "*" in "".join(subjects), listing(subjects)
+        many, in_full = len(subjects) > 1 or ".*." in "".join(subjects), listing(subjects)
         if len(subjects) > 3 and len(slots) > 0.9 * table.learning.sum():
             in_full = "most parameters" if len(slots) < table.learning.sum() else "all trained parameters"
         in_short = "these parameters" if many and len(in_full) > _LONGEST_REPEATED_SUBJECT else in_full

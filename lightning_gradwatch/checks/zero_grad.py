@@ -95,6 +95,8 @@ class ZeroGrad(Check):
             if (stop := zeros(backward).explain(slot)) is None:
                 return None
             cause, had = causes.of_stop(stop), bool(table.had_nonzero[slot])
+            if stop.block is Block.ZERO_FACTOR and table.names[slot].endswith("_orig"):
+                return EXCUSED  # `torch.nn.utils.prune` has removed all of it
             if stop.block is Block.GATE:
                 return Verdict(Standing.HARMLESS, cause)
             if stop.block in (Block.CANCELS, Block.FLAT_HERE):

@@ -69,7 +69,7 @@ def blocks(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], Tensor
             continue
         for start in range(0, len(members), rows):
             batch = members[start : start + rows]
-            yield [position for position, _ in batch], torch.stack([values for _, values in batch]).view(-1, size)
+            yield [position for position, _ in batch], torch.stack([values for _, values in batch]).reshape(-1, size)
 
 
 def to_host(vectors: Sequence[Tensor]) -> npt.NDArray[Any]:

@@ -28,6 +28,8 @@ from .structure import Structure
 from .tracing import Tracing
 
 _MOST_OUTLINES = 8
+_OVERFLOWS = 1e19
+"""Above this, a float32 norm is infinite although the values are not."""
 
 
 class LocalObserver(Observer):
@@ -255,8 +257,8 @@ class LocalObserver(Observer):
         seen, used = reader.confirm(everything=audited and not self.plan.log)
         if not np.isfinite(used).all():
             return self._nonfinite_step(reader, seen if not np.isfinite(seen).all() else used, skipped=scaled)
-        if not np.isfinite(seen).all():
-            self._nonfinite = NonFinite(Outcome.CLEANED, table.mask(track.slots[~np.isfinite(seen)]), track)
+        if (cleaned := ~np.isfinite(seen) & (used < _OVERFLOWS)).any():
+            self._nonfinite = NonFinite(Outcome.CLEANED, table.mask(track.slots[cleaned]), track)
             self._eventful |= not table.column("cleaned", False)[self._nonfinite.params].all()
             table.column("cleaned", False)[self._nonfinite.params] = True
         table.trainable[track.slots] = np.array([tensor.requires_grad for tensor in reader.tensors], bool) | (used > 0)

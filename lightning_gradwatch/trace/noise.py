@@ -29,7 +29,8 @@ def rounding_noise(trace: Trace, backward: Pass) -> dict[int, Op]:
         for sender, sent in node.senders:
             op = trace.op_of(nodes[sender])
             if sent.size:
-                dies = node.slot < 0 and sent.size < _SHRINKS * nodes[sender].got.size
+                scales = nodes[sender].name.startswith(("Mul", "Div"))  # a small factor is no error of rounding
+                dies = not scales and node.slot < 0 and sent.size < _SHRINKS * nodes[sender].got.size
                 sources.append(blamed.get(sender) or (op if op and dies and is_flat(op) else None))
         if sources and sources[0] and all(sources):
             blamed[index] = sources[0]

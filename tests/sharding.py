@@ -1,0 +1,65 @@
+"""Lightning's sharding strategies, made to run on the CPU."""
+
+import os
+
+import torch
+from lightning.pytorch import strategies
+from torch import nn
+
+
+def fsdp(module):
+    class OnCpu(strategies.FSDPStrategy):
+        def _setup_model(self, model):
+            from torch.distributed.fsdp import FullyShardedDataParallel
+
+            return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+    return OnCpu(auto_wrap_policy={nn.Linear})
+
+
+def fsdp2(module):
+    from torch.distributed.fsdp import fully_shard
+
+    def configure_model():
+        for layer in module.children():
+            fully_shard(layer, mesh=module.device_mesh["data_parallel"])
+
+    module.configure_model = configure_model
+    return strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+
+
+def tensor_parallel(module):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    plan = {"encoder": ColwiseParallel(), "head": RowwiseParallel()}
+    module.configure_model = lambda: parallelize_module(module, module.device_mesh["tensor_parallel"], plan)
+    return strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+
+
+def _deepspeed(stage):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+
+    class OnCpu(strategies.DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)
+
+        def setup_environment(self):
+            strategies.DDPStrategy.setup_environment(self)
+
+        def setup_distributed(self):
+            self.set_world_ranks()
+            self._init_deepspeed_distributed()
+
+    buckets = {"allgather_bucket_size": 10_000, "reduce_bucket_size": 10_000}
+    return OnCpu(stage=stage, process_group_backend="gloo", logging_batch_size_per_gpu=16, **buckets)
+
+
+def zero1(module):
+    return _deepspeed(1)
+
+
+def zero2(module):
+    return _deepspeed(2)
+
+
+def zero3(module):
+    return _deepspeed(3)

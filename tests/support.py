@@ -1,0 +1,152 @@
+"""What many tests share."""
+
+import hashlib
+import sys
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import Logger
+from net import Net
+
+from lightning_gradwatch import GradWatch
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def trainer_for(*callbacks, steps=30, **options):
+    """One epoch has `steps` batches, up to 40."""
+    settings = {**QUIET, "max_epochs": 1, "limit_train_batches": steps, **options}
+    return L.Trainer(callbacks=list(callbacks), **settings)
+
+
+def fit(module, watch=None, *others, **options):
+    watch = watch or GradWatch()
+    trainer_for(*others, watch, **options).fit(module)
+    return watch
+
+
+def faults(watch):
+    return [finding for finding in watch.findings if finding.severity != "note"]
+
+
+def only_fault(watch):
+    assert len(faults(watch)) == 1, "\n".join(map(str, watch.findings))
+    return faults(watch)[0]
+
+
+def digest(module):
+    """A hash of the weights, the buffers and the random state."""
+    summed = hashlib.sha256(torch.get_rng_state().numpy().tobytes())
+    for value in module.state_dict().values():
+        summed.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    return summed.hexdigest()
+
+
+def attachments():
+    """The number of process-wide hooks and modes."""
+    registries = {**vars(torch.nn.modules.module), **vars(sys.modules["torch.optim.optimizer"])}
+    hooks = sum(
+        len(hooks) for name, hooks in registries.items() if name.startswith("_global_") and isinstance(hooks, dict)
+    )
+    return hooks, torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+
+
+class MemoryLogger(Logger):
+    """Stands for any logger that GradWatch knows nothing about."""
+
+    name, version = "memory", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append((step, dict(metrics)))
+
+    def log_hyperparams(self, *args, **kwargs):
+        pass
+
+    def curve(self, key):
+        return {step: row[key] for step, row in self.rows if key in row}
+
+    def keys(self):
+        return {key for _, row in self.rows for key in row}
+
+
+class Logging(Net):
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.log("loss", loss)
+        return loss
+
+
+class Cut(Logging):
+    def forward(self, x):
+        return self.head(self.encoder(x).detach())
+
+
+class Unused(Net):
+    def __init__(self):
+        super().__init__()
+        self.spare = torch.nn.Linear(2, 2)
+
+
+class NanAt(Logging):
+    """The loss stays finite, and the gradient does not."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.bad_step = step
+
+    def training_step(self, batch):
+        return super().training_step(batch) + (self(batch[0]).sum() * 0 + (self.global_step != self.bad_step)).sqrt()
+
+
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def loss(self, batch):
+        return F.mse_loss(self(batch[0]), batch[1])
+
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        optimizer.step()
+
+
+class TwoOptimizers(Manual):
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(loss := self.loss(batch))
+            optimizer.step()
+        self.log("loss", loss)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), lr=1e-2) for part in (self.encoder, self.head)]
+
+
+def stack(layers, width=8):
+    """A healthy model of `2 * layers + 4` tensors."""
+
+    class Stack(Logging):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(layers))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = x + block(x).tanh() / layers
+            return super().forward(x)
+
+    return Stack()

@@ -1,0 +1,37 @@
+import check_pages
+import net
+import pytest
+from ranks import on_two_ranks
+from support import fit
+
+from lightning_gradwatch.catalogue import LEVELS
+from lightning_gradwatch.checks import CHECKS
+
+
+def run_example(code, name, options):
+    scope = dict(vars(net))
+    exec(compile(code, "example.py", "exec"), scope)
+    return fit(scope[name](), steps=40, **options).findings
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
+@pytest.mark.parametrize("name", ["Faulty", "Mended"])
+def test_example(check, name):
+    code = check_pages.parts(check)[2 if name == "Faulty" else 3]
+    if check.name == "rank_mismatch":
+        findings = on_two_ranks(run_example, code, name, {"strategy": "ddp", "devices": 2})[0]
+    else:
+        findings = run_example(code, name, {})
+    level = LEVELS.get(check.name, "note")
+    found = {(finding.check, finding.severity) for finding in findings if finding.severity != "note" or level == "note"}
+    assert found == ({(check.name, level)} if name == "Faulty" else set())
+    assert all(finding.cause and finding.help and "{" not in finding.cause + finding.help for finding in findings)
+
+
+def test_every_check_has_a_class():
+    assert {check.name for check in CHECKS} == {*LEVELS, "not_observed"}
+
+
+def test_pages_are_not_stale():
+    written = {path.name: path.read_text() for path in check_pages.FOLDER.glob("*.md")}
+    assert written == check_pages.pages(), "run `make docs`"

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from support import Cut, TwoOptimizers, digest, faults, fit, only_fault, trainer_for
+from test_healthy import BiasBeforeBatchNorm
+from torch._dynamo.utils import counters
+
+from lightning_gradwatch import GradWatch
+
+
+def whole(backend):
+    return torch.compile(BiasBeforeBatchNorm(), backend=backend)
+
+
+def whole_manual(backend):
+    return torch.compile(TwoOptimizers(), backend=backend)
+
+
+def part(backend):
+    module = BiasBeforeBatchNorm()
+    module.encoder = torch.compile(module.encoder, backend=backend, fullgraph=True)
+    return module
+
+
+def part_in_place(backend):
+    module = BiasBeforeBatchNorm()
+    module.encoder.compile(backend=backend, fullgraph=True)
+    return module
+
+
+def method(backend):
+    module = BiasBeforeBatchNorm()
+    module.forward = torch.compile(module.forward, backend=backend, fullgraph=True)
+    return module
+
+
+@pytest.mark.parametrize("build", [whole, whole_manual, part, part_in_place, method])
+def test_the_same_graphs_and_the_same_results(build):
+    def run(*callbacks):
+        graphs = []
+        torch.compiler.reset()
+        counters.clear()
+        torch.manual_seed(0)
+        module = build(lambda graph, inputs: graphs.append(graph.code) or graph.forward)
+        trainer_for(*callbacks, steps=4, max_epochs=2).fit(module)
+        return graphs, digest(module), sum(counters["graph_break"].values()) * (build is not whole_manual)
+
+    watch = GradWatch()
+    assert run() == run(watch)
+    assert faults(watch) == []
+    assert "encoder.weight" in watch.stats
+
+
+def test_a_fault_in_compiled_code_says_how_to_get_the_line():
+    module = Cut()
+    module.forward = torch.compile(module.forward, backend="aot_eager", fullgraph=True)
+    watch = fit(module)
+    assert only_fault(watch).params == ("encoder.weight", "encoder.bias")
+    assert "without `torch.compile`" in only_fault(watch).help
+    assert watch.findings[0].check == "not_observed"

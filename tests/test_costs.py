@@ -1,0 +1,140 @@
+"""Counts and sizes, which are the same on every machine. Times are in the benchmarks."""
+
+import pickle
+from collections import Counter
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from faulty_models import InPlaceOnFrozen, NotCalled, Saturated, SoftmaxOverOne, TermRebuilt, TimesZero
+from net import Net
+from support import Cut, NanAt, fit, stack
+from test_healthy import Constraints, Teacher
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_gradwatch import GradWatch, state, watch
+from lightning_gradwatch.trace.tracer import Tracer
+
+TRANSFERS = ("tolist", "item", "numpy", "__float__", "__bool__", "__int__")
+
+
+class Calls(TorchFunctionMode, L.Callback):
+    """Counts the calls to torch in each batch, without reads of attributes, which do no device work."""
+
+    def __init__(self):
+        super().__init__()
+        self.batches = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if self.batches and func.__name__ != "__get__":
+            self.batches[-1][func.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+    def on_train_batch_start(self, *args):
+        self.batches.append(Counter())
+
+
+def added_calls(model, epochs=1, **options):
+    runs = []
+    for callback in (L.Callback(), GradWatch(**options)):
+        torch.manual_seed(0)
+        module = model()
+        with Calls() as calls:
+            fit(module, callback, calls, steps=40, max_epochs=epochs)
+        runs.append(calls.batches)
+    return [watched - plain for plain, watched in zip(*runs, strict=True)]
+
+
+ORDINARY = Counter({"_foreach_norm": 1, "stack": 1, "tolist": 1})
+
+
+@pytest.mark.parametrize("layers", [1, 40])
+def test_an_ordinary_step_makes_one_transfer_whatever_the_size(layers):
+    assert added_calls(lambda: stack(layers))[23:37] == [ORDINARY] * 14
+
+
+def test_the_steps_in_between_make_no_call():
+    steps = added_calls(lambda: stack(2), check_every_n_steps=5)[20:35]
+    assert steps == [Counter(), Counter(), Counter(), Counter(), ORDINARY] * 3
+
+
+def test_a_logging_step_batches_its_transfers():
+    few, many = (added_calls(lambda n=layers: stack(n), log_every_n_steps=30)[29] for layers in (2, 40))
+    assert sum(few[name] for name in TRANSFERS) == sum(many[name] for name in TRANSFERS) <= 16
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        *(
+            (model, {})
+            for model in (Cut, NotCalled, TimesZero, SoftmaxOverOne, Saturated, TermRebuilt, InPlaceOnFrozen)
+        ),
+        *((Teacher, {}), (Constraints, {}), (lambda: NanAt(5), {}), (Cut, {"ignore": "encoder"})),
+    ],
+)
+def test_a_lasting_fault_settles_to_the_cost_of_a_healthy_run(model, options):
+    assert added_calls(model, epochs=4, **options)[125:145] == [ORDINARY] * 20
+
+
+def test_tracing_is_bounded_however_often_a_fault_returns(monkeypatch):
+    class Flickering(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.encoder.weight = nn.Parameter(self.encoder.weight.detach().clone())
+
+    opened, start = [], Tracer.__init__
+    monkeypatch.setattr(Tracer, "__init__", lambda *args: opened.append(1) or start(*args))
+    fit(Flickering(), steps=40, max_epochs=8)
+    assert 2 <= len(opened) <= 10
+
+
+class LargestNewTensor(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        given = {t.untyped_storage().data_ptr() for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage().data_ptr() not in given:
+                self.largest = max(self.largest, tensor.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_scratch_memory_does_not_grow_with_a_tensor(dtype):
+    model = nn.Linear(4096, 2048, bias=False, dtype=dtype)
+    model.weight.grad = torch.randn_like(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with LargestNewTensor() as mode, watch(model, optimizer, histograms=True, verbose=False) as watched:
+        optimizer.step()
+    assert watched.stats["weight"].norm > 0
+    assert mode.largest <= 1 << 20
+
+
+def test_a_frozen_base_is_not_read_on_ordinary_steps():
+    class Adapted(Net):
+        def __init__(self):
+            super().__init__()
+            self.base = nn.Sequential(*(nn.Linear(8, 8) for _ in range(30))).requires_grad_(False)
+
+    assert added_calls(Adapted)[23:37] == [ORDINARY] * 14
+
+
+def test_memory_state_and_reports_stay_flat():
+    def sizes(steps):
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with watch(model, optimizer, log_every_n_steps=4, report="out", verbose=False) as watched:
+            for _ in range(steps):
+                optimizer.zero_grad()
+                (model(torch.randn(4, 2)) - torch.randn(4, 1)).square().mean().backward()
+                optimizer.step()
+        watcher = watched._watcher
+        held = pickle.dumps((watcher.publisher._timeline, watcher.observer.tracks, watcher.schedule))
+        return len(held), len(pickle.dumps(state.dump(watcher))), Path("out/report.json").stat().st_size
+
+    assert sizes(4000) == pytest.approx(sizes(1000), rel=0.15)

@@ -1,0 +1,131 @@
+"""Reads back what real TensorBoard, W&B and MLflow loggers have stored."""
+
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
+from support import Cut, NanAt, fit
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+
+from lightning_gradwatch import GradWatch, GradWatchError
+from lightning_gradwatch.measure.histograms import histograms
+
+ODD_NAME = "__init__ *a* <b>[0]``` $x_$"
+
+
+def oddly_named():
+    module = Cut()
+    module.add_module(ODD_NAME, torch.nn.Linear(1, 1))
+    return module
+
+
+def events(logger):
+    return EventAccumulator(logger.log_dir, size_guidance={"tensors": 0, "histograms": 0, "images": 0}).Reload()
+
+
+def last_text(stored):
+    return stored.Tensors("gradwatch/findings/text_summary")[-1].tensor_proto.string_val[0].decode()
+
+
+@pytest.mark.parametrize("package", ["tensorboard", "tensorboardX"])
+def test_tensorboard(package):
+    logger = TensorBoardLogger(".")
+    if package == "tensorboardX":
+        import tensorboardX
+
+        logger._experiment = tensorboardX.SummaryWriter(logger.log_dir)
+    fit(oddly_named(), GradWatch(histograms=True), logger=logger, log_every_n_steps=10)
+    stored = events(logger)
+
+    assert [(event.step, event.value) for event in stored.Scalars("gradwatch/flags/no_grad")][:3] == [
+        (0, 0),
+        (1, 2),
+        (9, 2),
+    ]
+    page = markdown_to_safe_html(last_text(stored))
+    assert "__init__ *a* &lt;b&gt;[0]``` $x_$ gets no gradient" in page
+    assert "self.encoder(x).detach()" in page
+    assert stored.Images("gradwatch/gradient_flow")[-1].width > 500
+    assert stored.Histograms("gradwatch/gradients/head")[-1].histogram_value.num == 33
+    assert b"Gradient norm" in stored.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
+
+
+def test_strict_mode_flushes_first_and_counts_nonfinite_values():
+    logger = TensorBoardLogger(".")
+    with pytest.raises(GradWatchError):
+        fit(NanAt(9), GradWatch(strict=True, histograms=True), logger=logger, log_every_n_steps=10)
+    stored = events(logger)
+    assert "error[nonfinite_grad]" in last_text(stored)
+    assert stored.Scalars("gradwatch/nonfinite/gradients/head")[-1].value == 33
+    assert stored.Images("gradwatch/gradient_flow")[-1].step == 9
+    assert Path(logger.log_dir, "gradwatch", "report.html").exists()
+
+
+def test_histograms_agree_with_numpy():
+    values = torch.randn(300_000).bfloat16()
+    values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    (histogram,) = histograms([[values, torch.zeros(5, 2).to_sparse()]])
+    expected, _ = np.histogram([*values[3:].double().numpy(), *[0] * 10], histogram.edges)
+    assert histogram.nonfinite == 3
+    assert histogram.counts.tolist() == expected.tolist()
+
+
+def wandb_records(path):
+    """The file is a 7-byte header, then LevelDB records in blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, payload = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) < 7:
+            at += left
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        payload, at = payload + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(payload)
+            payload = b""
+
+
+def test_wandb(tmp_path, monkeypatch):
+    import wandb
+
+    for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    try:
+        fit(oddly_named(), GradWatch(histograms=True), logger=logger, log_every_n_steps=10)
+    finally:
+        wandb.teardown()
+    records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
+
+    def values(items):
+        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+    rows = [values(record.history.item) for record in records if record.HasField("history")]
+    assert [row["trainer/global_step"] for row in rows if "loss" in row] == [9, 19, 29]
+    assert [row["trainer/global_step"] for row in rows if "gradwatch/grad_norm" in row] == [0, 9, 19, 29]
+    for key in ("gradwatch/gradients/head", "gradwatch/gradient_flow"):
+        assert any(name.startswith(key) for row in rows for name in row)
+    assert values(item for record in records for item in record.summary.update)["gradwatch/errors"] == 2
+    assert [record.alert.level for record in records if record.HasField("alert")] == ["ERROR"] * 2
+    tables = [json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-run-*/files/media/table/**/*.json")]
+    assert any(ODD_NAME in row[4] and row[0] == "error" for table in tables for row in table["data"])
+
+
+def test_mlflow(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = MLFlowLogger(tracking_uri=f"file:{tmp_path}/store")
+    fit(oddly_named(), GradWatch(detail="parameter"), logger=logger)
+    client, run = logger.experiment, logger.run_id
+
+    assert not [
+        warning for warning in recwarn if "GradWatch" in str(warning.message) or "special char" in str(warning.message)
+    ]
+    assert {p.step: p.value for p in client.get_metric_history(run, "gradwatch/errors")} == {0: 0, 1: 1, 29: 2}
+    assert len([key for key in client.get_run(run).data.metrics if key.startswith("gradwatch/params/grad_norm/")]) == 6
+    artifacts = {Path(item.path).name for item in client.list_artifacts(run, "gradwatch")}
+    assert artifacts == {"findings.md", "report.json", "report.html"}

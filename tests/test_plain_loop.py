@@ -1,0 +1,145 @@
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from faulty_models import BuiltInForward, InPlainDict, SoftmaxOverOne
+from net import Net
+from ranks import on_two_ranks
+from support import Cut, Unused, digest, faults, only_fault
+from test_healthy import ZeroGate
+
+from lightning_gradwatch import GradWatchError, watch
+
+
+def train(model, *optimizers, clear=True, backward=torch.Tensor.backward):
+    for x, y in Net.train_dataloader(model):
+        for optimizer in optimizers if clear else ():
+            optimizer.zero_grad()
+        backward(F.mse_loss(model(x), y))
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def watched_run(model, **options):
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    with watch(model, optimizer, **options) as watched:
+        train(model, optimizer)
+    return watched
+
+
+@pytest.mark.parametrize(
+    ("model", "check", "line"),
+    [
+        (Cut, "no_grad", "detach"),
+        (SoftmaxOverOne, "zero_grad", "softmax"),
+        (BuiltInForward, "unregistered", "PReLU"),
+        (InPlainDict, "unregistered", None),
+        (Unused, "no_grad", None),
+    ],
+)
+def test_faults(model, check, line):
+    finding = only_fault(watched_run(model()))
+    assert finding.check == check
+    assert line in finding.location.source if line else finding.location is None
+
+
+def test_a_healthy_loop_is_unchanged(capsys):
+    plain = ZeroGate()
+    train(plain, torch.optim.Adam(plain.parameters(), lr=1e-2))
+    unwatched = digest(plain)
+    torch.manual_seed(0)
+    watched = watched_run(model := ZeroGate())
+    assert (faults(watched), digest(model)) == ([], unwatched)
+    assert watched.stats["head.weight"].update_ratio > 0
+    assert capsys.readouterr().err == "GradWatch: no faults in 40 steps\n"
+
+
+def test_a_forgotten_zero_grad():
+    model = Net()
+    with watch(model, optimizer := torch.optim.Adam(model.parameters())) as watched:
+        train(model, optimizer, clear=False)
+    assert only_fault(watched).check == "stale_grad"
+
+
+def test_a_list_of_optimizers_of_which_one_never_steps():
+    model = Net()
+    optimizers = [torch.optim.Adam(part.parameters()) for part in (model.encoder, model.head)]
+    with watch(model, optimizers) as healthy:
+        train(model, *optimizers)
+    with watch(model, optimizers) as watched:
+        train(model, optimizers[0])
+    assert healthy.findings == []
+    assert (only_fault(watched).check, only_fault(watched).params) == ("not_updated", ("head.weight", "head.bias"))
+
+
+def test_a_loop_that_never_steps():
+    model = Net()
+    with watch(model, torch.optim.Adam(model.parameters())) as watched:
+        train(model)
+    assert (only_fault(watched).check, only_fault(watched).cause) == (
+        "not_updated",
+        "their optimizer has never stepped",
+    )
+
+
+def test_strict_mode_and_ignore():
+    with pytest.raises(GradWatchError, match="encoder gets no gradient"):
+        watched_run(Cut(), strict=True)
+    assert watched_run(Cut(), strict=True, ignore="encoder").findings == []
+
+
+def test_a_loss_without_a_graph():
+    model = Net()
+    watched = watch(model, torch.optim.Adam(model.parameters()))
+    with pytest.raises(RuntimeError, match="does not require grad"), watched:
+        model(torch.ones(8)).detach().sum().backward()
+    assert "detach" in only_fault(watched).location.source
+
+
+def test_a_gradient_scaler():
+    model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    with watch(model, optimizer := torch.optim.Adam(model.parameters())) as watched:
+        for x, y in model.train_dataloader():
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert watched.findings == []
+    assert watched.stats["head.weight"].norm < 100
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = torch.nn.Linear(8, 4), torch.nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.head(self.encoder(x).sign())
+
+
+def with_fabric(devices):
+    fabric = L.Fabric(accelerator="cpu", devices=devices, precision="bf16-mixed")
+    fabric.launch()
+    model = Plain()
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+    with watch(model, optimizer) as watched:
+        train(model, optimizer, backward=fabric.backward)
+    return only_fault(watched)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_fabric(devices):
+    finding = with_fabric(1) if devices == 1 else on_two_ranks(with_fabric, 2)[0]
+    assert (finding.params, "sign" in finding.location.source) == (("encoder.weight", "encoder.bias"), True)
+
+
+def test_bad_input():
+    model = Net()
+    with pytest.raises(TypeError, match=r"Optimizer.*got Parameter"):
+        watch(model, model.parameters())
+    with pytest.raises(TypeError, match="Module first, got str"):
+        watch("model", [])
+    with pytest.raises(ValueError, match="patience"):
+        watch(model, torch.optim.Adam(model.parameters()), patience=0)
