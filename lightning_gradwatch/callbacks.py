@@ -84,7 +84,9 @@ class _Monitor(compat.Callback):
         return self._results.stats
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_topology": Topology()}
+        # Lightning binds the module's `log` methods to each callback, and they would drag the model along.
+        kept = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {**kept, "_session": None, "_topology": Topology()}
 
     def state_dict(self) -> dict[str, Any]:
         return self._results.state()

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from common_mistakes import CastAfterWrapping
 from faulty_models import TermRebuilt
 from net import Net
@@ -26,7 +27,7 @@ def test_it_runs_the_steps_that_it_is_asked_to():
         def on_train_batch_end(self, *args):
             steps.append(1)
 
-    assert_trains(Counting(), [(torch.randn(4, 8), torch.randn(4, 1))] * 3, steps=7)
+    assert_trains(Counting(), DataLoader([(torch.randn(8), torch.randn(1))] * 3), steps=7)
     assert len(steps) == 7
 
 
@@ -56,4 +57,4 @@ def test_a_module_that_does_nothing_fails():
 
 def test_the_modules_own_error_is_not_hidden():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        assert_trains(Net(), [(torch.ones(1, 3), torch.ones(1, 1))])
+        assert_trains(Net(), DataLoader([(torch.ones(3), torch.ones(1))]))

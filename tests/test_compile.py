@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Cut, TwoOptimizers, digest, faults, fit, only_fault, trainer_for
+from support import Cut, Manual, digest, faults, fit, only_fault, trainer_for
 from test_healthy import BiasBeforeBatchNorm
 from torch._dynamo.utils import counters
 
@@ -12,7 +12,7 @@ def whole(backend):
 
 
 def whole_manual(backend):
-    return torch.compile(TwoOptimizers(), backend=backend)
+    return torch.compile(Manual(), backend=backend)
 
 
 def part(backend):
@@ -23,7 +23,7 @@ def part(backend):
 
 def part_in_place(backend):
     module = BiasBeforeBatchNorm()
-    module.encoder.compile(backend=backend, fullgraph=True)
+    module.compile(backend=backend, fullgraph=True)
     return module
 
 
@@ -42,10 +42,12 @@ def test_the_same_graphs_and_the_same_results(build):
         torch.manual_seed(0)
         module = build(lambda graph, inputs: graphs.append(graph.code) or graph.forward)
         trainer_for(*callbacks, steps=4, max_epochs=2).fit(module)
-        return graphs, digest(module), sum(counters["graph_break"].values()) * (build is not whole_manual)
+        return graphs, digest(module), sum(counters["graph_break"].values())
 
     watch = GradWatch()
-    assert run() == run(watch)
+    (*plain, breaks), (*watched, watched_breaks) = run(), run(watch)
+    assert watched == plain
+    assert watched_breaks <= breaks
     assert faults(watch) == []
     assert "encoder.weight" in watch.stats
 

@@ -107,7 +107,7 @@ def test_neither_activations_nor_the_model_are_kept():
     watch = fit(module, GradWatch(explain="always"), logger=CSVLogger("."), steps=5)
     assert not module.leaked
     weight = weakref.ref(module.head.weight)
-    del module
+    del module, watch.log, watch.log_dict  # Lightning binds those to the module
     gc.collect()
     assert weight() is None
     assert only_fault(watch)

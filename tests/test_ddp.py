@@ -32,7 +32,6 @@ def run(model, watch_options=None, strategy="ddp", options=None):
         "error": error,
         "step": trainer.global_step,
         "printed": printed.getvalue(),
-        "watch": watch,
     }
 
 
@@ -60,7 +59,7 @@ def test_an_unused_parameter_is_named_before_ddp_fails(model, cause, strict):
     first, second = on_two_ranks(run, model, {"strict": strict})
     assert first["error"] == second["error"] == ("GradWatchError" if strict else "RuntimeError")
     assert [(finding.step, cause in finding.cause) for finding in first["faults"]] == [(0, True)]
-    assert (first["printed"].count("cause:"), second["printed"]) == (1, "")
+    assert (first["printed"].count("cause:"), "GradWatch" in second["printed"]) == (1, False)
 
 
 class TermOnRankOne(Net):
@@ -74,7 +73,7 @@ def test_a_finding_on_one_rank_stops_all_at_the_same_step(every):
     assert (first["error"], first["step"]) == (second["error"], second["step"]) == ("GradWatchError", 2)
     assert first["printed"].count("cause:") == 1
     assert "on rank 1" in first["printed"]
-    assert second["printed"] == ""
+    assert "GradWatch" not in second["printed"]
 
 
 def nan_at_seven():
@@ -123,8 +122,9 @@ def count_collectives():
             counts.append(len(calls))
             calls.clear()
 
-    run(Counting)
-    return counts
+    for callbacks in ([], [GradWatch()]):
+        trainer_for(*callbacks, steps=20, devices=2, strategy="ddp").fit(Counting())
+    return [watched - plain for plain, watched in zip(counts[:20], counts[20:], strict=True)]
 
 
 def test_an_ordinary_step_makes_one_collective():

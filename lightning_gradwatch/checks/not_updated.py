@@ -7,7 +7,7 @@ import numpy as np
 from ..measure.blocks import Ints, Mask
 from ..measure.statistics import reference_level
 from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
+from ..suspicion import SHORT_FIT, Cause, Need, Standing, Suspicion
 from .base import Check, grouped, look_again
 from .excuses import biases_of, too_small
 
@@ -58,7 +58,10 @@ class NotUpdated(Check):
         yield from self._resting(record, chosen & table.had_nonzero & (table.resting_since >= 0), still)
         yield from self._stuck(record, chosen & ~table.has_moved & (table.resting_since < 0) & (still > 0), still)
         if len(slots := np.flatnonzero(chosen & (table.owed_since >= 0) & (table.last_step < 0))):
-            yield Suspicion(slots, Standing.UNPROVEN, _SYMPTOM, _NEVER_STEPPED, record.step - table.owed_since[slots])
+            # In a plain loop that never steps, all backward passes fall within one step.
+            endless = record.fates is not None and record.fates.passes >= SHORT_FIT and not record.fates.used.any()
+            standing = Standing.PROVEN if endless else Standing.UNPROVEN
+            yield Suspicion(slots, standing, _SYMPTOM, _NEVER_STEPPED, record.step - table.owed_since[slots])
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         table = record.params

@@ -32,6 +32,7 @@ class Fates:
     """Used by a step although part of it came from another optimizer's loss."""
     twice: Mask
     twice_at: Where = NOWHERE
+    passes: int = 0
     waiting: bool = False
     """Some gradient is still to be used or cleared."""
     fruitless: bool = False
@@ -74,6 +75,7 @@ class Lifetime:
     def after_backward(self, optimized: Mask, owner: Ints) -> None:
         before, same = self._read()
         touched = (self._norms > 0) & ((self._norms != before) | ~same)
+        self.fates.passes += 1
         self.fates.fruitless |= not (self._norms >= 0)[(self._norms != before) | ~same].any()
         self._added |= touched
         self._stepped &= ~touched
