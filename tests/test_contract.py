@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from support import Cut, NanAt, TwoOptimizers, attachments, digest, fit, only_fault, trainer_for
-from test_healthy import Checkpointed, Lbfgs
+from test_healthy import BiasBeforeBatchNorm, Checkpointed, Lbfgs
 
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor, checks
 from lightning_gradwatch.measure.reader import Reader
@@ -42,7 +42,7 @@ SETUPS = {
     "replayed": (lambda: NanAt(4), dict),
     "manual": (TwoOptimizers, lambda: {"precision": "bf16-mixed"}),
     "lbfgs": (Lbfgs, dict),
-    "scaler": (Checkpointed, scaler),
+    "scaler": (BiasBeforeBatchNorm, scaler),
 }
 
 

@@ -18,10 +18,10 @@ SAYS = {
     "gan.py": ["no faults in 112 steps"],
     "plain_loop.py": ["columns are wholly zero", "['zero_grad']"],
     "with_tensorboard.py": ["1 error in 112 steps"],
-    "with_wandb.py": ["1 error in 112 steps"],
     "finetune_frozen.py": ["error[unexpected_change]: the running statistics", "no faults in 4 steps"],
 }
 COMMANDS = {
+    "with_wandb.py": ([EXAMPLES / "with_wandb.py"], "1 error in 112 steps"),
     "ddp.py": ([EXAMPLES / "ddp.py"], "error[rank_mismatch]: encoder"),
     "cli.py": ([EXAMPLES / "cli.py", "fit", "--config", EXAMPLES / "cli.yaml"], "no faults in 56 steps"),
     "strict_in_ci.py": (["-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "strict_in_ci.py"], "2 passed"),

@@ -56,7 +56,10 @@ def test_statistics_are_those_of_a_single_process(strategy, accumulate):
         assert [finding.check for finding in watch.findings] == ["not_observed"]
         assert list(watch.stats) == list(single.stats)
         for name, stats in single.stats.items():
-            assert dict(watch.stats[name]) == pytest.approx(dict(stats), rel=1e-3, abs=1e-7)
+            # Lightning and DeepSpeed each divide the loss by the number of accumulated batches.
+            factor = accumulate if strategy.__name__.startswith("zero") else 1
+            sizes = {key: stats[key] / factor for key in ("norm", "rms", "mean", "max_abs")}
+            assert dict(watch.stats[name]) == pytest.approx({**stats, **sizes}, rel=1e-3, abs=1e-7)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

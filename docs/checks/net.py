@@ -2,7 +2,7 @@
 
 import lightning as L
 import torch
-import torch.nn.functional as F
+import torch.nn.functional as F  # noqa: F401 (the examples use it)
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -18,7 +18,7 @@ class Net(L.LightningModule):
 
     def training_step(self, batch):
         x, y = batch
-        return F.mse_loss(self(x), y)
+        return (self(x) - y).square().mean()
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=1e-2)
