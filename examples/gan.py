@@ -1,4 +1,4 @@
-"""A GAN with two optimizers. Each parameter is judged at the step of its own, so this healthy run passes strict mode."""
+"""A healthy GAN. Each parameter is judged at its own optimizer's step, so the run passes strict mode."""
 
 import lightning as L
 import torch

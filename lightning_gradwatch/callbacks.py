@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import lightning.pytorch as pl
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -130,24 +129,19 @@ class _Monitor(compat.Callback):
         if self._session:
             self._session.batch_starts(trainer, batch, batch_idx)
 
-    # Under manual optimisation these three run inside `training_step`, which may be compiled.
-
-    @torch.compiler.disable
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self._session:
-            self._session.watcher.before_backward(loss)
+            self._session.before_backward(loss)
 
-    @torch.compiler.disable
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._session:
-            self._session.watcher.after_backward()
+            self._session.after_backward()
 
-    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._session:
-            self._session.watcher.announce(optimizer)
+            self._session.announce(optimizer)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int

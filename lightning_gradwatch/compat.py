@@ -34,6 +34,13 @@ def accumulating(trainer: pl.Trainer) -> bool:
     return trainer.accumulate_grad_batches != 1 and trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def position(trainer: pl.Trainer, batch_idx: int) -> tuple[int, bool, bool]:
+    """A batch's step, and whether it ends that step and the epoch. It runs on every batch, so it avoids properties."""
+    loop = trainer.fit_loop.epoch_loop
+    ends_epoch = loop.batch_progress.is_last_batch or batch_idx + 1 >= trainer.fit_loop.max_batches
+    return loop._batches_that_stepped, trainer.accumulate_grad_batches == 1 or not loop._should_accumulate(), ends_epoch
+
+
 def averages_only_now_and_then(trainer: pl.Trainer) -> bool:
     """Whether DDP runs post-local SGD, under which the ranks are meant to drift apart."""
     return is_a(getattr(trainer.strategy, "_ddp_comm_state", None), "PostLocalSGDState")

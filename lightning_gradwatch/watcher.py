@@ -24,7 +24,7 @@ from .outputs.sink import Sink
 from .patterns import unmatched
 from .record import StepRecord
 from .run import Run
-from .schedule import SKIPPED, Schedule
+from .schedule import ORDINARY, SKIPPED, Schedule
 from .wording import internal_error
 
 _TRACED_MICRO_BATCHES = 3
@@ -62,7 +62,13 @@ class Watcher:
         self._micro_batches = self._micro_batches + 1 if step == self._step else 1
         self._starts_epoch |= self._ends_epoch
         self._step, self._ends_epoch = step, ends_epoch
-        self._plan = self.schedule.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step)
+        self._plan, last_plan = (
+            self.schedule.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step),
+            self._plan,
+        )
+        if self._plan is last_plan is ORDINARY:
+            self.observer.step = step
+            return
         self._guarded(self.observer.begin, step, self._plan)
         if self._tracing and (tracer := self._tracing.tracer):
             if ends_step or self._micro_batches <= _TRACED_MICRO_BATCHES:
@@ -83,7 +89,8 @@ class Watcher:
             self._interrupt(record)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._paused_for_update |= self.pause()
+        if self._tracing and self._tracing.tracer:
+            self._paused_for_update |= self.pause()
         if record := self._guarded(self.observer.before_update, optimizer):
             self._interrupt(record)
 
@@ -198,14 +205,14 @@ class Watcher:
             self._tracing.error = None
         self._guarded(self.ledger.follow_names)
         ruined = any(track.ruined for track in record.tracks)
-        for check in [check for check in self._checks if check.survives_ruin or not ruined]:
-            try:
-                with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
+            for check in [check for check in self._checks if check.survives_ruin or not ruined]:
+                try:
                     suspicions = check.interrupt(record) if urgent else check.inspect(record)
                     self.ledger.hear(check, record, suspicions, urgent=urgent)
-            except Exception as error:
-                self._checks.remove(check)
-                self._report(f"the check {check.name}", error)
+                except Exception as error:
+                    self._checks.remove(check)
+                    self._report(f"the check {check.name}", error)
 
     def _shut_down(self, *, failed: bool, together: bool, stranded: bool) -> None:
         self.finished = self._off = True

@@ -2,12 +2,12 @@ import os
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 from common_mistakes import CastAfterWrapping
 from faulty_models import TermRebuilt
 from net import Net
 from support import Cut, TwoOptimizers, digest
 from test_healthy import RawCalls
+from torch.utils.data import DataLoader
 
 from lightning_gradwatch.testing import assert_trains
 

@@ -1,5 +1,6 @@
 """What holds for every callback in every configuration: the run is the same, and nothing stays attached."""
 
+import contextlib
 import gc
 import weakref
 
@@ -81,10 +82,8 @@ def test_nothing_stays_after_a_failure_in_a_traced_step(callback, error, hook):
     module, before = TwoOptimizers(), attachments()
     setattr(module, hook, fail)
     trainer = trainer_for(CALLBACKS[callback]())
-    try:
+    with contextlib.suppress(ValueError, SystemExit):  # newer Lightning exits after Ctrl-C, and older returns
         trainer.fit(module)
-    except (ValueError, SystemExit):
-        pass  # newer Lightning exits after Ctrl-C, and older returns
     assert trainer.interrupted
     assert (attachments(), hooks_on(module, trainer)) == (before, 0)
 

@@ -30,7 +30,8 @@ def resume(module, watch=None, path="saved.ckpt", steps=10, epochs=2):
 
 def test_a_checkpoint_loads_without_this_package():
     save(Cut())
-    code = "import sys, torch; sys.modules['lightning_gradwatch'] = None; print(torch.load('saved.ckpt', weights_only=True))"
+    code = "import sys, torch; sys.modules['lightning_gradwatch'] = None;"
+    code += "print(torch.load('saved.ckpt', weights_only=True))"
     assert (
         "'format': 1" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )

@@ -50,6 +50,8 @@ class DeadUnits(Check):
         self._killers: dict[int, Cause | None] = {}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        if not (self._idle or record.idle_units):
+            return
         table, trace = record.params, record.trace
         waiting = {
             slot: idle for slot, idle in self._idle.items() if idle.steps >= WINDOW and slot not in self._killers

@@ -90,6 +90,8 @@ class GradErased(Check):
         counts = self.tally(record, "discards", discarded, was_read | (self._calm_audits > _LONGEST_WINDOW))
         if waiting and self._audits <= _LONGEST_WINDOW:  # follow the first window of a hand-written accumulation
             yield from look_again(table.learning, Need.AUDIT)
+        if not counts.any():
+            return
         seen = table.mask(list(self._lines))
         ripe = (counts >= _PROOF) & (table.steps > 0) & (seen | bool(record.untraceable))
         hopeful = (counts > 0) & (counts < 4 * _LONGEST_WINDOW) & ~ripe

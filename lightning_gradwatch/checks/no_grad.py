@@ -61,6 +61,9 @@ class NoGrad(Check):
         table = record.params
         if record.fatal_unused is not None:
             yield from self._fatal(record, record.fatal_unused)
+        yield from self._idle_optimizers(record)
+        if not table.absent.any():
+            return
         excused = table.dropped | table.driven | table.must_not_change | table.settled(self.name)
         # `zero_grad(set_to_none=False)` leaves zeros where there would be None.
         chosen = table.learning & (table.absent > 0) & (table.is_none | table.had_nonzero) & ~excused
@@ -75,7 +78,6 @@ class NoGrad(Check):
         yield from self._streaks.follow(
             record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, chosen), blind
         )
-        yield from self._idle_optimizers(record)
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
         if not record.graphless_loss:
@@ -137,8 +139,7 @@ class NoGrad(Check):
     def _idle_optimizers(self, record: StepRecord) -> Iterator[Suspicion]:
         table = record.params
         for track in record.tracks:
-            slots = track.slots[~table.must_not_change[track.slots]]
-            if not track.idle or not len(slots):
+            if not track.idle or not len(slots := track.slots[~table.must_not_change[track.slots]]):
                 continue
             if track.idle < 3:
                 yield from look_again(slots, Need.AUDIT)

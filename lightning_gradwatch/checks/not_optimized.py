@@ -50,13 +50,17 @@ class NotOptimized(Check):
     def __init__(self, patience: int) -> None:
         super().__init__(patience)
         self._copies: set[int] = set()
+        self._suspects = False
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         table, fed = record.params, record.params.nothing()
         if record.loose_gradient is not None:
             fed = record.loose_gradient & (record.fates.received if record.fates else True)
+        if (table.optimized | ~table.trainable).all() and not self._suspects:
+            return
         excused = self.recovered(record, "") | table.must_not_change
         counts = self.tally(record, "audits", fed & ~excused, excused)
+        self._suspects = bool(counts.any())
         # A hand-written loop may step an optimizer that nobody has heard of yet, after a few batches.
         enough = 1 if record.final else 2 if record.automatic else 5
         yield from look_again(fed & (counts > 0) & (counts < enough), Need.AUDIT)

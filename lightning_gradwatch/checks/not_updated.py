@@ -55,6 +55,8 @@ class NotUpdated(Check):
         table = record.params
         chosen = table.learning & ~table.driven & ~table.must_not_change
         still = self._count_standstills(record)
+        if not (still.any() or (np.maximum(table.resting_since, table.owed_since) >= 0).any()):
+            return
         yield from self._resting(record, chosen & table.had_nonzero & (table.resting_since >= 0), still)
         yield from self._stuck(record, chosen & ~table.has_moved & (table.resting_since < 0) & (still > 0), still)
         if len(slots := np.flatnonzero(chosen & (table.owed_since >= 0) & (table.last_step < 0))):

@@ -39,6 +39,8 @@ class OutsideWrites:
             written |= record.touched & ~(moves.compared & moves.stepped if moves else table.nothing())
         if record.trace:
             written[[slot for slot, writes in record.trace.writes.items() if any(w.onto_itself for w in writes)]] = True
+        if not written.any():
+            return
         written &= table.exists & ~table.write_known & (~table.is_buffer | table.must_not_change)
         if record.batches <= 1:  # initialisation from the first batch
             written &= ~table.learning | table.must_not_change

@@ -50,6 +50,8 @@ class StaleGrad(Check):
             return
         stale = (fates.piled | fates.leftover) & record.params.learning
         counts = self.tally(record, "steps", stale, fates.used)
+        if not counts.any():
+            return
         yield from look_again(counts == 1, Need.AUDIT)
         for cause, chosen in ((_PILED, fates.piled), (_LEFTOVER, fates.leftover & ~fates.piled)):
             if len(slots := np.flatnonzero(stale & chosen & (counts >= 2))):

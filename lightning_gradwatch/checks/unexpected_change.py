@@ -86,6 +86,8 @@ class UnexpectedChange(Check):
 
     def _moved_by_a_step(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:
         table, trace = record.params, record.trace
+        if not (moves.dragged | table.dropped | table.must_not_change).any():
+            return
         if moves.shares_with:
             slot, other = next(iter(moves.shares_with.items()))
             text = f"{table.names[slot]} shares its storage with {table.names[other]}, which the optimizer updates"

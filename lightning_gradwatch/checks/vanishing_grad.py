@@ -54,6 +54,9 @@ class VanishingGrad(Check):
         yield from self._noise(record)
         table = record.params
         tiny = too_small(table)
+        if not tiny.any():
+            table.tiny_since[:] = -1
+            return
         faded = tiny & ~too_small(table, at_best=True)
         chosen = tiny & (table.absent < 5) & ~(faded & record.loss.fell_by(10))
         if record.loss.fell_by(2):  # a model whose gradients are all small does learn

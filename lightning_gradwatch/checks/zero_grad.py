@@ -55,6 +55,8 @@ class ZeroGrad(Check):
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         table = record.params
+        if not table.absent.any():
+            return
         excused = table.dropped | table.driven | table.must_not_change | table.settled(self.name)
         chosen = table.learning & (table.absent > 0) & ~table.is_none & ~excused & ~table.settled("no_grad")
         if record.loss.fell_by(_CONVERGED):

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 
 from .. import compat
-from ..observe.steps import StepHooks
+from ..observe.steps import Shield, StepHooks
 from ..options import Options
 from ..run import Run
 from ..topology import Topology
+from ..trace.compiled import runs_compiled_code
 from ..watcher import Watcher
 from .replayer import TrainerReplayer
 from .sinks import WhenOver, sinks_for
@@ -38,9 +40,15 @@ class Session:
             **topology._asdict(),
         )
         self.watcher = Watcher(run, options, [WhenOver(when_over), *sinks_for(trainer, options)])
-        self._hooks = StepHooks(self.watcher.before_update, self.watcher.after_update)
+        # Under manual optimisation the hooks run inside `training_step`. A shield costs time on every step.
+        exposed = not run.automatic or runs_compiled_code(module, [*run.callers, *_step_functions(trainer)])
+        shield: Shield = torch.compiler.disable if exposed else lambda function: function
+        self.before_backward = shield(self.watcher.before_backward)
+        self.after_backward = shield(self.watcher.after_backward)
+        self.announce = shield(self.watcher.announce)
+        self._hooks = StepHooks(self.watcher.before_update, self.watcher.after_update, shield)
         self._ends_step = True
-        self._global_step, self._stride = trainer.global_step, 1
+        self._max_steps, self._global_step, self._stride = trainer.max_steps, trainer.global_step, 1
 
     def batch_starts(self, trainer: pl.Trainer, batch: Any, batch_idx: int) -> None:
         self._hooks.open.clear()
@@ -48,18 +56,13 @@ class Session:
             if self._ends_step:
                 self._replayer.batches.clear()
             self._replayer.remember(batch, batch_idx)
-        self._ends_step = not compat.accumulating(trainer)
-        ends_epoch = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
+        step, self._ends_step, ends_epoch = compat.position(trainer, batch_idx)
         ends_fit = ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
-        if trainer.max_steps > 0:  # it counts the steps of all optimizers
-            self._stride, self._global_step = (
-                trainer.global_step - self._global_step or self._stride,
-                trainer.global_step,
-            )
-            ends_fit |= self._global_step + self._stride >= trainer.max_steps
-        self.watcher.begin(
-            compat.loss_step(trainer), ends_step=self._ends_step, ends_epoch=ends_epoch, ends_fit=ends_fit
-        )
+        if self._max_steps > 0:  # it counts the steps of all optimizers
+            self._stride = trainer.global_step - self._global_step or self._stride
+            self._global_step = trainer.global_step
+            ends_fit |= self._global_step + self._stride >= self._max_steps
+        self.watcher.begin(step, ends_step=self._ends_step, ends_epoch=ends_epoch, ends_fit=ends_fit)
 
     def batch_ends(self) -> None:
         if self._ends_step:
@@ -70,3 +73,7 @@ class Session:
     def close(self, *, failed: bool) -> None:
         self._hooks.remove()
         self.watcher.finish(failed=failed)
+
+
+def _step_functions(trainer: pl.Trainer) -> list[Any]:
+    return [function for optimizer in trainer.optimizers for function in (optimizer.step, type(optimizer))]

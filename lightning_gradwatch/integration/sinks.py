@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 
 from ..compat import is_a
@@ -36,11 +37,14 @@ class CallbackMetrics(Sink):
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
+        self._last: dict[str, float] = {}
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
-        keys = [key for key in values if is_summary(key)]
-        numbers = torch.tensor([float(values[key]) for key in keys], dtype=torch.float32, device="cpu")
-        self._trainer.callback_metrics.update(zip(keys, numbers.unbind(), strict=True))
+        metrics = self._trainer.callback_metrics
+        keys = [key for key in values if is_summary(key) and (values[key] != self._last.get(key) or key not in metrics)]
+        self._last.update((key, values[key]) for key in keys)
+        numbers = torch.from_numpy(np.array([values[key] for key in keys])).float()
+        metrics.update(zip(keys, numbers.unbind(), strict=True))
 
 
 class WhenOver(Sink):

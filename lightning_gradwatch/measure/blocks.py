@@ -78,7 +78,7 @@ def to_host(vectors: Sequence[Tensor]) -> npt.NDArray[Any]:
         return np.zeros(0)
     device = vectors[0].device
     if all(vector.device == device for vector in vectors):
-        return torch.cat(list(vectors)).cpu().numpy()
+        return (torch.cat(list(vectors)) if len(vectors) > 1 else vectors[0]).numpy(force=True)
     devices = np.array([str(vector.device) for vector in vectors])
     origin = np.repeat(devices, [len(vector) for vector in vectors])
     parts = {name: to_host([vectors[i] for i in np.flatnonzero(devices == name).tolist()]) for name in set(devices)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -28,30 +28,30 @@ class Fingerprints:
     """The tensor that each sampled value belongs to."""
     scale: Floats
     """How many of a tensor's values each sampled one stands for."""
-
-    def comparable(self, other: Fingerprints) -> bool:
-        same_shape = len(self.scale) == len(other.scale) and len(self.owners) == len(other.owners)
-        return same_shape and bool((self.owners == other.owners).all())
+    runs: tuple[Ints, Ints]
+    """Where each stretch of values from one tensor starts, and that tensor."""
+    layout: tuple[list[int], ...]
+    """Only fingerprints of the same layout can be compared."""
 
     def differs(self, other: Fingerprints) -> Mask:
         # A sum is blind to changes that cancel, which in a small tensor is likely; its sample is not.
-        moved = self.owners[self.values.view(np.int64) != other.values.view(np.int64)]
         changed: Mask = self.checksums != other.checksums
-        changed[moved] = True
+        if not changed.all():
+            changed[self.owners[self.values.view(np.int64) != other.values.view(np.int64)]] = True
         return changed
 
     def norms(self, values: Floats) -> Floats:
         """Estimate each tensor's norm from values at the sampled positions, such as a difference of two samples."""
-        return np.sqrt(np.bincount(self.owners, values * values, len(self.scale)) * self.scale)
+        starts, owners = self.runs
+        squares = np.add.reduceat(values * values, starts) if len(starts) else values
+        return np.sqrt(np.bincount(owners, squares, len(self.scale)) * self.scale)
 
     def replaced(self, chosen: Mask, newer: Fingerprints) -> Fingerprints:
         """These fingerprints, with those of the chosen tensors taken from `newer`."""
         if chosen.all():
             return newer
         checksums = np.where(chosen, newer.checksums, self.checksums)
-        return Fingerprints(
-            checksums, np.where(chosen[self.owners], newer.values, self.values), self.owners, self.scale
-        )
+        return replace(self, checksums=checksums, values=np.where(chosen[self.owners], newer.values, self.values))
 
     def by_tensor(self, values: Floats) -> list[Floats]:
         order = np.argsort(self.owners, kind="stable")
@@ -59,7 +59,8 @@ class Fingerprints:
 
 
 @torch.no_grad()
-def fingerprint(tensors: Sequence[Tensor | None]) -> Fingerprints:
+def fingerprint(tensors: Sequence[Tensor | None], like: Fingerprints | None = None) -> Fingerprints:
+    """`like` is an earlier result, whose bookkeeping is reused if the tensors are laid out as they were."""
     wanted = min(_MOST, max(_FEWEST, _ALL_SAMPLES // max(1, len(tensors))))
     sizes = [0 if tensor is None else tensor.numel() for tensor in tensors]
     positions: list[int] = []
@@ -77,9 +78,14 @@ def fingerprint(tensors: Sequence[Tensor | None]) -> Fingerprints:
         lengths += [sample.shape[1]] * len(rows)
     totals = np.zeros(len(tensors), np.int64)
     np.add.at(totals, positions, to_host(checksums).astype(np.int64))
-    owners = np.repeat(np.array(positions, np.int64), lengths)
-    sampled = np.maximum(np.bincount(owners, minlength=len(tensors)), 1)
-    return Fingerprints(totals, to_host(samples).astype(np.float64), owners, np.maximum(sizes / sampled, 1.0))
+    layout = (positions, lengths, sizes)
+    if like is not None and like.layout == layout:
+        owners, scale, runs = like.owners, like.scale, like.runs
+    else:
+        owners = np.repeat(np.array(positions, np.int64), lengths)
+        runs = np.cumsum([0, *lengths], dtype=np.int64)[:-1], np.array(positions, np.int64)
+        scale = np.maximum(sizes / np.maximum(np.bincount(owners, minlength=len(tensors)), 1), 1.0)
+    return Fingerprints(totals, to_host(samples).astype(np.float64), owners, scale, runs, layout)
 
 
 def _stride(size: int, wanted: int) -> int:

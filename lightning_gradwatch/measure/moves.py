@@ -116,7 +116,8 @@ class WeightAudit:
         moves.moved |= changed & own
         dragged = changed & ~(own & table.trainable & ~table.is_none) & ~table.is_buffer
         moves.dragged |= dragged
-        moves.spoiled |= changed & ~np.isfinite(sizes) & np.isfinite(previous.norms(previous.values))
+        if not np.isfinite(sizes).all():
+            moves.spoiled |= changed & ~np.isfinite(sizes) & np.isfinite(previous.norms(previous.values))
         table.has_moved |= changed & own
         if dragged.any():
             moves.shares_with.update(self._sharing(np.flatnonzero(dragged), np.flatnonzero(own & ~dragged)))
@@ -145,8 +146,8 @@ class WeightAudit:
         self._has_after |= own
 
     def _take(self) -> tuple[Fingerprints, Fingerprints]:
-        previous, self._latest = self._latest, fingerprint(self._weights())
-        if not self._latest.comparable(previous):  # a tensor changed its shape, dtype or device
+        previous, self._latest = self._latest, fingerprint(self._weights(), like=self._latest)
+        if self._latest.layout != previous.layout:  # a tensor changed its shape, dtype or device
             previous = self._before = self._after = self._latest
             self._has_before[:] = self._has_after[:] = False
         return previous, self._latest

@@ -158,13 +158,12 @@ class Reader:
         self._settled = not self._edited.any() and bool(np.isfinite(seen).all())
         return seen, used
 
-    def written_since_step(self) -> Ints:
+    def written_since_step(self) -> Ints | None:
         """The parameters written in place since the last update, as far as version counters tell."""
         versions = list(map(version_of, self.tensors))
         if self.versions is None or versions == self.versions:
-            return _NO_SLOTS
-        slots: Ints = self.track.slots[np.array(versions) != self.versions]
-        return slots
+            return None
+        return self.track.slots[np.array(versions) != self.versions]
 
     def _arrange(self, grads: list[Tensor | None], kinds: list[type]) -> None:
         self._kinds, self.usual = kinds, False
@@ -172,9 +171,6 @@ class Reader:
         self._gaps = not all(self._present)
         self._too_small = {}
         self._norms_of = plain_norms if are_plain([grad for grad in grads if grad is not None]) else _any_norms
-
-
-_NO_SLOTS: Ints = np.zeros(0, np.int64)
 
 
 def _any_norms(grads: Sequence[Tensor]) -> list[float]:

@@ -66,6 +66,20 @@ def sums(tensors: Sequence[Tensor | None], *, squares_only: bool = False) -> Flo
     return table
 
 
+@torch.no_grad()
+def weight_squares(weights: Sequence[Tensor]) -> Floats:
+    """Weights are of ordinary size, so each block is summed in single precision unless it has more."""
+    positions: list[int] = []
+    parts = []
+    for rows, block in blocks(weights):
+        positions += rows
+        values = block.abs() if block.is_complex() else block
+        values = values if values.element_size() >= 4 else values.float()
+        squares = torch.linalg.vector_norm(values, dim=1).square() if len(rows) > 1 else values[0].dot(values[0])[None]
+        parts.append(squares.to(widest(block)))
+    return np.bincount(np.array(positions, np.int64), to_host(parts), len(weights)).astype(np.float64)
+
+
 def exact_norms(tensors: Sequence[Tensor | None]) -> Floats:
     return np.sqrt(sums(tensors, squares_only=True)[:, 0])
 

@@ -30,6 +30,7 @@ class Sweep:
             np.int64,
         )
         self._idle = [tensors[slot] for slot in self._idle_slots]
+        self.has_idle = bool(self._idle)
         self._flags = self._read_flags()
         self._versions = list(map(version_of, self._idle))
         self._known.add(hash(tuple(self._flags)))

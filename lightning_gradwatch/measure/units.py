@@ -14,6 +14,7 @@ from .blocks import Mask, to_host
 DEAD_SHARE = 0.6
 FEWEST_UNITS = 8
 WINDOW = 30
+_SCREENED_COLUMNS = 64
 
 
 @dataclass
@@ -32,9 +33,25 @@ class Idle:
 
 @torch.no_grad()
 def idle_rows(grads: Sequence[Tensor]) -> list[Mask]:
+    """For a layer whose units are mostly alive, the mask may mark too many, but never as many as `DEAD_SHARE`."""
+    strides = [max(1, grad.shape[1] // _SCREENED_COLUMNS) for grad in grads]
+    masks = _all_zero([grad[:, ::stride] if stride > 1 else grad for grad, stride in zip(grads, strides, strict=True)])
+    doubtful = [at for at, mask in enumerate(masks) if strides[at] > 1 and mask.mean() >= DEAD_SHARE]
+    for at, mask in zip(doubtful, _all_zero([grads[at] for at in doubtful]), strict=True):
+        masks[at] = mask
+    return masks
+
+
+def _all_zero(grads: Sequence[Tensor]) -> list[Mask]:
+    if not grads:
+        return []
     others = [tuple(range(1, grad.ndim)) for grad in grads]
-    rows = [(grad.amax(dims) == 0) & (grad.amin(dims) == 0) for grad, dims in zip(grads, others, strict=True)]
-    return np.split(to_host(rows), np.cumsum([len(row) for row in rows])[:-1]) if rows else []
+    bounds = [bound for grad, dims in zip(grads, others, strict=True) for bound in (grad.amax(dims), grad.amin(dims))]
+    zero = to_host(
+        [torch.cat(bounds) == 0] if len({bound.device for bound in bounds}) == 1 else [b == 0 for b in bounds]
+    )
+    ends = np.cumsum([2 * len(grad) for grad in grads]).tolist()
+    return [zero[end - 2 * n : end - n] & zero[end - n : end] for n, end in zip(map(len, grads), ends, strict=True)]
 
 
 class UnitWatch:
@@ -51,7 +68,11 @@ class UnitWatch:
 
     def update(self, step: int, grads: dict[int, Tensor]) -> None:
         for slot, units in zip(grads, idle_rows(list(grads.values())), strict=True):
-            if units.all():  # that is another check's business
+            share = np.count_nonzero(units) / len(units)
+            if share == 1:  # that is another check's business
+                continue
+            if share < DEAD_SHARE and slot not in self.open:
+                self.lively.add(slot)
                 continue
             idle = self.open.setdefault(slot, Idle(units, step, steps=0))
             idle.units &= units

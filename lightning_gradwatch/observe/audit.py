@@ -147,6 +147,8 @@ class Audit:
     def _loose_gradients(self) -> Mask:
         table = self._table
         slots = np.flatnonzero(table.exists & table.trainable & ~table.optimized)
+        if not len(slots):
+            return table.nothing()
         norms = norms_or_none([getattr(self._inventory.tensors[slot], "grad", None) for slot in slots.tolist()])
         return table.mask(slots[~(norms <= 0)])
 
@@ -155,6 +157,8 @@ class Audit:
         table, moves = self._table, record.moves
         assert moves is not None
         changed = (moves.written | moves.dragged) & table.trainable
+        if not (changed | table.driven).any():
+            return
         changed[list(moves.shares_with)] = False
         idle = ~table.optimized | table.is_none | (table.last_step < 0)
         table.driven[moves.compared & table.optimized & (table.last_step >= 0)] = False

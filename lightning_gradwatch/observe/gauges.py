@@ -12,7 +12,7 @@ from ..catalogue import STATISTICS
 from ..measure.blocks import Floats, Ints
 from ..measure.figures import Figures
 from ..measure.histograms import Histogram, histograms
-from ..measure.statistics import sums
+from ..measure.statistics import sums, weight_squares
 from ..measure.table import ParamTable
 from ..naming import layer_groups
 from ..options import Options
@@ -47,7 +47,7 @@ class Gauges:
                 [g for g, on in zip(grads, live, strict=True) if on],
             )
         self.figures.set_gradients(slots, sums(grads), table.size[slots], [grad is None for grad in grads], scale)
-        self.figures.set_weights(slots, sums(params, squares_only=True)[:, 0])
+        self.figures.set_weights(slots, weight_squares(params))
         self.figures.measured &= table.exists & table.optimized
         self.taken_at = step
         if logged and self._options.histograms:

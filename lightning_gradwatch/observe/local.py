@@ -27,7 +27,7 @@ from .roster import Roster
 from .structure import Structure
 from .tracing import Tracing
 
-_MOST_OUTLINES = 8
+_MOST_OUTLINES, _OUTLINE_INTERVAL = 8, 3
 _OVERFLOWS = 1e19
 """Above this, a float32 norm is infinite although the values are not."""
 
@@ -70,10 +70,8 @@ class LocalObserver(Observer):
     def before_backward(self, loss: Tensor) -> StepRecord | None:
         if self.plan.check:
             self._loss = loss if self._loss is None else self._loss
-            if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
-                self._outlines.add(shape)
-                if not self.plan.trace:  # a term has been added
-                    self._schedule.request(Need.TRACE, self.step + 1)
+            if self.step % _OUTLINE_INTERVAL == 0 or self.plan.trace or self.options.check_every_n_steps > 1:
+                self._follow_the_loss(loss)
         if self.audit.active:
             self.audit.saw_losses([loss])
             self.audit.before_backward()
@@ -91,7 +89,9 @@ class LocalObserver(Observer):
     def announce(self, optimizer: Optimizer) -> None:
         if not self.plan.check:
             return
-        reader = self._reader(optimizer)
+        reader = self.roster.by_id.get(id(optimizer))
+        if reader is None or self.plan.audit or self.inventory.outdated:
+            reader = self._reader(optimizer)
         # A fused optimizer unscales inside its step, and only then knows the scale.
         late = self.run.scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
         if reader and not reader.stepping and not late:
@@ -101,7 +101,9 @@ class LocalObserver(Observer):
         if torch._C._current_graph_task_id() >= 0:
             self._note_step_in_backward(optimizer)
             return None
-        reader = self._reader(optimizer)
+        reader = self.roster.by_id.get(id(optimizer))
+        if reader is None or reader.norms is None:  # the step was not announced
+            reader = self._reader(optimizer)
         if reader is None or reader.stepping:
             return None
         reader.stepping = reader.hooked = True
@@ -110,7 +112,7 @@ class LocalObserver(Observer):
         if reader.norms is None:
             scale = getattr(optimizer, "grad_scale", None)
             self._measure(reader, 1.0 if scale is None else float(scale))
-        if len(written := reader.written_since_step()) and not self.table.write_known[written].all():
+        if (written := reader.written_since_step()) is not None and not self.table.write_known[written].all():
             self._touched.append(written)
         if reader.track.last_step == self.step:
             self._note_second_step(reader)
@@ -154,7 +156,8 @@ class LocalObserver(Observer):
             or self.step >= self.structure.next_sweep
             or eventful
         ):
-            self._follow_structure(closely=self.plan.audit)
+            if self.inventory.outdated or not self.plan.log or self.plan.trace:  # a logging step has just looked
+                self._follow_structure(closely=self.plan.audit)
             if (written := self.structure.sweep(self.step)) is not None:
                 self._touched.append(written)
         return self._record() if eventful or self._touched or self.audit.units.finished else None
@@ -233,6 +236,12 @@ class LocalObserver(Observer):
                 self.structure.reset()
         return reader
 
+    def _follow_the_loss(self, loss: Tensor) -> None:
+        if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
+            self._outlines.add(shape)
+            if not self.plan.trace:  # a term has been added
+                self._schedule.request(Need.TRACE, self.step + 1)
+
     def _follow_structure(self, *, closely: bool) -> None:
         size = len(self.table)
         if any(reader.stepping for reader in self.roster.readers):
@@ -254,6 +263,7 @@ class LocalObserver(Observer):
             track.lose(self.step, reader.total)
             return None
         track.fold()
+        self.structure.next_sweep = self.step
         seen, used = reader.confirm(everything=audited and not self.plan.log)
         if not np.isfinite(used).all():
             return self._nonfinite_step(reader, seen if not np.isfinite(seen).all() else used, skipped=scaled)

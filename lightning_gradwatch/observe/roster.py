@@ -50,7 +50,7 @@ class Roster:
         return reader
 
     def outdated(self) -> bool:
-        return [*self._declared()] != self._known or not all(reader.holds_the_same() for reader in self.readers)
+        return [*self._declared()] != self._known or not all(map(Reader.holds_the_same, self.readers))
 
     def refresh(self) -> None:
         declared, table = [*self._declared()], self._inventory.table

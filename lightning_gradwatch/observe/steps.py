@@ -12,20 +12,24 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 Listener = Callable[[Optimizer], None]
+Shield = Callable[[Any], Any]
+"""Keeps `torch.compile` out of a function."""
 
 
 class StepHooks:
     """Reports each step once, however many wrappers and closure calls it involves."""
 
-    def __init__(self, before_update: Listener, after_update: Listener) -> None:
-        self._before_update = torch.compiler.disable(before_update)
+    def __init__(
+        self, before_update: Listener, after_update: Listener, shield: Shield = torch.compiler.disable
+    ) -> None:
+        self._before_update = shield(before_update)
         self._after_update = after_update
         self._thread = threading.get_ident()
         self.open: list[Optimizer | None] = []
         """The steps now running. None stands for a closure, in which a step is a new one and not a nested one."""
         self._handles = [
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._starts)),
-            register_optimizer_step_post_hook(torch.compiler.disable(self._ends)),
+            register_optimizer_step_pre_hook(shield(self._starts)),
+            register_optimizer_step_post_hook(shield(self._ends)),
         ]
 
     def remove(self) -> None:

@@ -9,7 +9,7 @@ from ..schedule import Schedule
 from ..suspicion import Need
 from .roster import Roster
 
-_SWEEP_INTERVAL = 3
+_SWEEP_INTERVAL, _LONG_INTERVAL = 3, 25
 _MOST_LOOKS = 32
 
 
@@ -43,7 +43,8 @@ class Structure:
     def sweep(self, step: int) -> Ints | None:
         """Look at what costs no device work. Returns the idle parameters that something new has written to."""
         inventory, table = self._inventory, self._inventory.table
-        self.next_sweep = step + self._interval
+        # What happens to a parameter that an optimizer holds shows in its gradient, and brings a sweep forward.
+        self.next_sweep = step + (self._interval if self._sweep.has_idle else _LONG_INTERVAL)
         if inventory.new_birthplace:
             inventory.new_birthplace = False
             self._look(Need.TRACE, step)

@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..catalogue import STATISTICS
 from ..findings import Severity, worst_first
 from ..ledger import Ledger, visible
@@ -114,7 +112,7 @@ class Publisher:
     def _take_norms(self, step: int) -> None:
         tracks = self._observer.tracks
         if norms := [norm for track in tracks for norm in track.unlogged]:
-            self._last_norm = float(np.hypot.reduce([0.0, *(track.unlogged[-1] for track in tracks if track.unlogged)]))
+            self._last_norm = math.hypot(*(track.unlogged[-1] for track in tracks if track.unlogged))
             for track in tracks:
                 track.unlogged.clear()
             self._timeline.add_norms(step, norms)

@@ -33,6 +33,8 @@ class Statistics:
         self._keys: list[list[str]] = []
         self._members = self._groups = np.zeros(0, np.int64)
         self._version = -1
+        self._measured: bytes | None = None
+        self._chosen = self._members, self._groups, self._groups
 
     def keys(self) -> list[str]:
         self._arrange()
@@ -40,11 +42,16 @@ class Statistics:
 
     def values(self, figures: Figures) -> dict[str, float]:
         self._arrange()
-        chosen = np.pad(figures.measured, (0, len(self._table) - len(figures.measured)))[self._members]
-        if not chosen.any():
+        if (measured := figures.measured.tobytes()) != self._measured:
+            chosen = np.pad(figures.measured, (0, len(self._table) - len(figures.measured)))[self._members]
+            self._measured, self._chosen = (
+                measured,
+                (self._members[chosen], *np.unique(self._groups[chosen], return_index=True)),
+            )
+        members, groups, starts = self._chosen
+        if not len(members):
             return {}
-        groups, starts = np.unique(self._groups[chosen], return_index=True)
-        rows = derive(combine(figures.sums[self._members[chosen]], starts)).tolist()
+        rows = derive(combine(figures.sums[members], starts)).tolist()
         values: dict[str, float] = {}
         for group, row in zip(groups.tolist(), rows, strict=True):
             # An update ratio of NaN was not measured, or belongs to a weight of zero.
@@ -55,7 +62,7 @@ class Statistics:
         table = self._table
         if self._version == table.version:
             return
-        self._version = table.version
+        self._version, self._measured = table.version, None
         slots = np.flatnonzero(~table.is_buffer).tolist()
         names = [table.names[slot] for slot in slots]
         groups = {"gradwatch/{}": slots}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -48,21 +49,17 @@ class Timeline:
         """The lowest and highest finite total norm, and whether one was not finite."""
         self.update_ratios: Series[float] = Series(256, max)
 
-    def add_gradients(self, step: int, table: ParamTable, nonfinite: Mask | None) -> None:
+    def add_gradients(self, step: int, table: ParamTable, nonfinite: Mask) -> None:
         with np.errstate(all="ignore"):
             levels = np.where(table.norm > 0, np.log10(table.norm / np.sqrt(np.maximum(table.size, 1))), ZERO)
         levels[table.is_none] = NONE
         levels[~table.learning | (table.last_step < 0)] = UNTRAINED
-        if nonfinite is not None:
-            levels[np.flatnonzero(nonfinite)] = NONFINITE
+        levels[nonfinite] = NONFINITE
         self.levels.add(step, levels.astype(np.float32))
 
     def add_norms(self, step: int, norms: list[float]) -> None:
-        values = np.array(norms)
-        finite = values[np.isfinite(values)]
-        self.norms.add(
-            step, (float(finite.min(initial=np.inf)), float(finite.max(initial=0)), len(finite) < len(values))
-        )
+        finite = list(filter(math.isfinite, norms))
+        self.norms.add(step, (min(finite, default=math.inf), max(finite, default=0.0), len(finite) < len(norms)))
 
     def matrix(self, size: int) -> Levels:
         """Parameters by columns."""

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-RandomState = tuple[Tensor, ...]
+RandomState = tuple[Any, ...]
 
 
 def random_state_reader(device: torch.device) -> Callable[[], RandomState]:
     """A function that reads torch's random state on the host and on `device`. It runs before every batch."""
-    on_host = torch.default_generator.get_state
+    on_host = torch.default_generator.clone_state  # cheaper than `get_state`, which makes a tensor
     if device.type == "cpu":
         return lambda: (on_host(),)
     on_device = getattr(torch, device.type).get_rng_state
@@ -26,7 +26,7 @@ def random_state_reader(device: torch.device) -> Callable[[], RandomState]:
 
 
 def set_random_state(state: RandomState, device: torch.device) -> None:
-    torch.default_generator.set_state(state[0])
+    torch.default_generator.set_state(state[0].get_state())
     if device.type != "cpu":
         getattr(torch, device.type).set_rng_state(state[1], device)
 
