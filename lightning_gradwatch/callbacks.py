@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import lightning.pytorch as pl
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,6 +19,9 @@ from .integration.session import Session
 from .measure.statistics import Stats
 from .options import Options
 from .topology import Topology, detect
+from .wording import internal_error
+
+_HOOKS_INSIDE_THE_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class _Monitor(compat.Callback):
@@ -84,7 +88,11 @@ class _Monitor(compat.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning binds the module's `log` methods to each callback, and they would drag the model along.
-        kept = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("log", "log_dict", *_HOOKS_INSIDE_THE_STEP)
+        }
         return {**kept, "_session": None, "_topology": Topology()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,8 +128,16 @@ class _Monitor(compat.Callback):
             for result in results:
                 result.detach(post=post)
 
-        self._session = Session(trainer, Options.merge([m._options for m in monitors]), self._topology, hand_over)
+        try:
+            self._session = Session(trainer, Options.merge([m._options for m in monitors]), self._topology, hand_over)
+        except Warning:  # the user has made warnings fatal
+            raise
+        except Exception as error:
+            self._results.could_not_start(internal_error("GradWatch", error, compat.loss_step(trainer)))
+            return
         Results.attach(results, self._session.watcher, resumed=trainer.ckpt_path is not None)
+        for name in _HOOKS_INSIDE_THE_STEP if self._session.exposed else ():
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -131,17 +147,17 @@ class _Monitor(compat.Callback):
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self._session:
-            self._session.before_backward(loss)
+            self._session.watcher.before_backward(loss)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._session:
-            self._session.after_backward()
+            self._session.watcher.after_backward()
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._session:
-            self._session.announce(optimizer)
+            self._session.watcher.announce(optimizer)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -165,6 +181,8 @@ class _Monitor(compat.Callback):
 
     def _close(self, *, failed: bool) -> None:
         session, self._session, self._topology = self._session, None, Topology()
+        for name in _HOOKS_INSIDE_THE_STEP:
+            vars(self).pop(name, None)
         if session:
             session.close(failed=failed)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -223,7 +223,3 @@ class Ledger:
         for case in self.cases:
             if case.finding.check == check and case.is_open and case.is_fault and case.dormant_since is None:
                 settled[case.slots] = True
-
-
-def visible(cases: Sequence[Case]) -> list[Finding]:
-    return [case.finding for case in cases if not case.superseded]

@@ -54,8 +54,12 @@ class Watcher:
         self._off = self._paused_for_update = self._starts_epoch = self._ends_epoch = False
         self._step, self._plan, self._micro_batches = run.first_step, SKIPPED, 0
         self._guarded(self.ledger.follow_names)
-        for complaint in unmatched(options.ignore, options.frozen, self.observer.inventory.all_names):
-            warnings.warn(complaint, stacklevel=1)
+        try:
+            for complaint in unmatched(options.ignore, options.frozen, self.observer.inventory.all_names):
+                warnings.warn(complaint, stacklevel=1)
+        except BaseException:  # warnings may be fatal
+            self.observer.close()
+            raise
 
     def begin(self, step: int, *, ends_step: bool = True, ends_epoch: bool = False, ends_fit: bool = False) -> None:
         """A batch starts. With accumulation, several batches make one step."""
@@ -168,7 +172,7 @@ class Watcher:
     def _interrupt(self, record: StepRecord) -> None:
         running = self.pause()
         self._judge(record, urgent=True)
-        self.publisher.note(record)
+        self._output(self.publisher.note, record)
         event, replicas = record.nonfinite, self.run.replicas
         # Ranks share a non-finite gradient only if it was reduced. Otherwise they agree at the end of the step.
         together = False
@@ -180,21 +184,23 @@ class Watcher:
                 self._shut_down(failed=True, together=together, stranded=not together)
                 raise GradWatchError(fatal)
             if self._exchange is None:
-                self.publisher.publish(self._step, log=False, ends_epoch=False)
+                self._output(self.publisher.publish, self._step, log=False, ends_epoch=False)
         if running:
             self.resume()
 
     def _publish(self, record: StepRecord | None) -> None:
         if record:
-            self.publisher.note(record)
+            self._output(self.publisher.note, record)
         exchange = self._exchange
         if exchange and exchange.active and not self._plan.shared:  # news must wait until all ranks have heard it
             if self._ends_epoch:
-                self.publisher.end_epoch(self._step)
+                self._output(self.publisher.end_epoch, self._step)
             return
         stranded = exchange is not None and not exchange.active
         fatal = self.ledger.fatal() if self.ledger.changed else []
-        self.publisher.publish(self._step, log=self._plan.log, ends_epoch=self._ends_epoch, stranded=stranded)
+        self._output(
+            self.publisher.publish, self._step, log=self._plan.log, ends_epoch=self._ends_epoch, stranded=stranded
+        )
         if fatal:
             self._shut_down(failed=True, together=not stranded, stranded=stranded)
             raise GradWatchError(fatal)
@@ -217,7 +223,7 @@ class Watcher:
     def _shut_down(self, *, failed: bool, together: bool, stranded: bool) -> None:
         self.finished = self._off = True
         self.observer.close()
-        self.publisher.finish(self._step, failed=failed, stranded=stranded and self._exchange is not None)
+        self._output(self.publisher.finish, self._step, failed=failed, stranded=stranded and self._exchange is not None)
         if together and self._exchange:
             self._exchange.wait_for_all()
 
@@ -239,6 +245,13 @@ class Watcher:
         finally:
             if running and tracer:
                 tracer.resume()
+
+    def _output(self, event: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            event(*args, **kwargs)
+        except Exception as error:
+            if not any(case.finding.message.startswith("logging") for case in self.ledger.cases):
+                self._report("logging", error)
 
     def _report(self, part: str, error: Exception) -> None:
         self.ledger.add(Case(internal_error(part, error, self._step)))

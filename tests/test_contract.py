@@ -13,6 +13,7 @@ from test_healthy import BiasBeforeBatchNorm, Checkpointed, Lbfgs
 
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor, checks
 from lightning_gradwatch.measure.reader import Reader
+from lightning_gradwatch.outputs.timeline import Timeline
 from lightning_gradwatch.trace.recorder import Recorder
 
 CALLBACKS = {
@@ -117,6 +118,8 @@ def test_neither_activations_nor_the_model_are_kept():
     ("owner", "method", "part"),
     [
         (Reader, "measure", "measuring"),
+        (Reader, "rebuild", "GradWatch"),
+        (Timeline, "add_norms", "logging"),
         (Recorder, "after", "the tracer"),
         (checks.ZeroGrad, "inspect", "the check zero_grad"),
     ],

@@ -48,7 +48,8 @@ class Unregistered(Check):
     ```
 
     Not reported: frozen modules, and tensors whose gradient your code takes or whose values it updates. A hidden
-    module in eval mode, or one that an optimizer does train, is a note. This check needs a traced step.
+    module in eval mode, or one that an optimizer does train, is a note. Without a trace,
+    only tensors that are an `nn.Parameter` are reported.
     """
 
     name = "unregistered"
@@ -63,6 +64,8 @@ class Unregistered(Check):
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.strays is not None:
             self._strays = [stray for stray in record.strays if not stray.handled or stray.optimized]
+            if record.trace is None:  # only a trace shows that the gradient of an input is being taken
+                self._strays = [stray for stray in self._strays if stray.is_parameter]
             self._fresh.update({stray.born_at for stray in self._strays if _is_fresh(stray)})
         elif not record.final:
             return

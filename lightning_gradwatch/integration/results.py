@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -19,6 +20,7 @@ class Results:
         self._state: dict[str, Any] = {}
         self._saved: state.Saved | None = None
         self._stats: Mapping[str, Stats] = {}
+        self._failure: list[Finding] = []
         self._mailbox = Mailbox()
 
     @property
@@ -26,7 +28,7 @@ class Results:
         if self._watcher:
             return [case.finding for case in self._watcher.ledger.cases]
         self._collect()
-        return self._saved.findings if self._saved else []
+        return self._failure or (self._saved.findings if self._saved else [])
 
     @property
     def stats(self) -> Mapping[str, Stats]:
@@ -54,7 +56,11 @@ class Results:
             state.restore(watcher, saved)
         for results in all_results:
             results._mailbox.collect()
-            results._watcher = watcher
+            results._watcher, results._failure = watcher, []
+
+    def could_not_start(self, finding: Finding) -> None:
+        self._failure = [finding]
+        warnings.warn(str(finding), stacklevel=1)
 
     def detach(self, *, post: bool) -> None:
         """Keep the numbers, and let go of the model."""

@@ -40,12 +40,9 @@ class Session:
             **topology._asdict(),
         )
         self.watcher = Watcher(run, options, [WhenOver(when_over), *sinks_for(trainer, options)])
-        # Under manual optimisation the hooks run inside `training_step`. A shield costs time on every step.
-        exposed = not run.automatic or runs_compiled_code(module, [*run.callers, *_step_functions(trainer)])
-        shield: Shield = torch.compiler.disable if exposed else lambda function: function
-        self.before_backward = shield(self.watcher.before_backward)
-        self.after_backward = shield(self.watcher.after_backward)
-        self.announce = shield(self.watcher.announce)
+        self.exposed = not run.automatic or runs_compiled_code(module, [*run.callers, *_step_functions(trainer)])
+        """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
+        shield: Shield = torch.compiler.disable if self.exposed else lambda function: function
         self._hooks = StepHooks(self.watcher.before_update, self.watcher.after_update, shield)
         self._ends_step = True
         self._max_steps, self._global_step, self._stride = trainer.max_steps, trainer.global_step, 1

@@ -25,7 +25,7 @@ def render(status: Status) -> str:
         "step": status.step,
         "verdict": status.verdict,
         "counts": {severity.value: len(status.open(severity)) for severity in Severity},
-        "findings": [finding.to_dict() for finding in sorted(status.findings, key=lambda finding: finding.step)],
+        "findings": [finding.to_dict() for finding in status.history],
         "stats": {
             name: dict(zip(STAT_NAMES, map(_number, row), strict=True)) for name, row in statistics(status).items()
         },

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..catalogue import STATISTICS
 from ..findings import Severity, worst_first
-from ..ledger import Ledger, visible
+from ..ledger import Ledger
 from ..observe.base import Observer
 from ..options import Options
 from ..record import StepRecord
@@ -124,7 +124,8 @@ class Publisher:
         return Status(
             step,
             step + observer.earlier_steps + 1,
-            worst_first(visible(self._ledger.cases)),
+            worst_first(case.finding for case in self._ledger.cases if not case.superseded),
+            [case.finding for case in self._ledger.cases],
             self._options.checks,
             observer.table,
             observer.gauges.figures,

@@ -21,6 +21,8 @@ class Status:
     watched_steps: int
     findings: list[Finding]
     """Worst first."""
+    history: list[Finding]
+    """In order, with the notes that have since become faults."""
     checks: tuple[str, ...]
     table: ParamTable
     figures: Figures
