@@ -276,6 +276,12 @@ class ClearedBeforeAnyHook(Net):
             self.zero_grad()  # here
 
 
+@fault("stale_grad", "head", "not cleared", onset=0, gradient_clip_val=0.01)
+class NeverClearedButClipped(Net):
+    def optimizer_zero_grad(self, *args):
+        pass
+
+
 @fault("stale_grad", "head", "another optimizer", onset=0)
 class LeftOver(TwoOptimizers):
     def training_step(self, batch):

@@ -144,3 +144,16 @@ def test_findings_come_back_to_the_parent(start, tmp_path):
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=200)
     assert "return self.head(self.encoder(x).detach()) True" in done.stdout, done.stderr
     assert set(Path(tempfile.gettempdir()).glob("gradwatch-*")) <= before
+
+
+class UnusedOnRankOne(Net):
+    def forward(self, x):
+        return self.head(x.repeat(1, 4)) if self.global_rank else super().forward(x)
+
+    def on_train_batch_end(self, *args):
+        raise RuntimeError("rank 0 is stuck in DDP's collective, and Lightning's next one would hang")
+
+
+def test_a_parameter_that_only_one_rank_leaves_unused_is_named_by_that_rank():
+    second = on_two_ranks(run, UnusedOnRankOne)[1]
+    assert "encoder gets no gradient, which DDP waits for" in second["printed"]

@@ -26,6 +26,10 @@ class RateZero(Net):
         return torch.optim.Adam(self.parameters(), lr=0.0)
 
 
+class MustNotChange(Net):
+    frozen = "head"
+
+
 def nan_at_five():
     return NanAt(5)
 
@@ -35,7 +39,8 @@ def run(make_strategy, *jobs):
     results = []
     for model, options in jobs:
         torch.manual_seed(0)
-        module, watch, stopped = model(), GradWatch(strict=True, log_every_n_steps=4), False
+        module, stopped = model(), False
+        watch = GradWatch(strict=True, log_every_n_steps=4, frozen=getattr(model, "frozen", ()))
         spread = (
             {"devices": 2, "strategy": make_strategy(module), "use_distributed_sampler": False} if make_strategy else {}
         )
@@ -64,12 +69,13 @@ def test_statistics_are_those_of_a_single_process(strategy, accumulate):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_faults_stop_every_rank(strategy):
-    jobs = [(model, {"steps": 24}) for model in (WithoutSlope, RateZero, nan_at_five)]
+    jobs = [(model, {"steps": 24}) for model in (WithoutSlope, RateZero, nan_at_five, MustNotChange)]
     for results in on_two_ranks(run, strategy, *jobs):
         assert all(stopped for _, stopped in results)
         assert [[finding.check for finding in faults(watch)] for watch, _ in results] == [
             ["zero_grad"],
             ["not_updated"],
             ["nonfinite_grad"],
+            ["unexpected_change"],
         ]
         assert faults(results[0][0])[0].params == ("encoder.weight", "encoder.bias")

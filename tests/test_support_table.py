@@ -27,8 +27,8 @@ def compiled(module):
 
 SETUPS = {
     "one_device": ("One device", lambda module: {}),
-    "bf16": ("Mixed precision", lambda module: {"precision": "bf16-mixed"}),
-    "scaler": ("Mixed precision", lambda module: scaled(4.0)),
+    "bf16": ("bf16-mixed", lambda module: {"precision": "bf16-mixed"}),
+    "scaler": ("GradScaler", lambda module: scaled(4.0)),
     "compiled": ("Compiled", compiled),
     "ddp": ("DDP", lambda module: {"devices": 2, "strategy": "ddp_find_unused_parameters_true"}),
     "fsdp": ("FSDP", lambda module: {**TWO, "strategy": sharding.fsdp(module)}),

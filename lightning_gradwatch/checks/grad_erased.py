@@ -24,13 +24,13 @@ class GradErased(Check):
     ```python
     class Faulty(Net):
         def on_after_backward(self):
-            self.zero_grad()
+            self.encoder.zero_grad()
     ```
 
     ```python
     class Mended(Net):
         def on_before_backward(self, loss):
-            self.zero_grad()
+            self.encoder.zero_grad()
     ```
 
     A gradient that something else has used is not wasted: another optimizer's step, as in a GAN, or code that reads

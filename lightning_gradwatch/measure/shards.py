@@ -102,7 +102,7 @@ class ZeroShards(Shards):
 
     def gradient(self, param: Any) -> tuple[Tensor | None, int]:
         if not self.is_optimized(param):
-            return None, 1
+            return param.grad, self.world_size
         if self._stage == 3:
             return self._unpadded(param, param._z3_optimizer.get_local_fp32_grad_for_param(param)), 1
         if not hasattr(param, "_hp_mapping"):
@@ -114,8 +114,10 @@ class ZeroShards(Shards):
         return (part.narrow(0, mine.start, mine.numel) if len(part) == param.numel() else part), 1
 
     def is_optimized(self, param: Tensor) -> bool:
-        linked = self._stage == 0 or hasattr(param, "_z3_optimizer" if self._stage == 3 else "_hp_mapping")
-        return param.requires_grad and linked
+        if self._stage == 3:
+            optimizer = self._engine.optimizer
+            return param.requires_grad and optimizer.get_param_id(param) in optimizer.grad_position
+        return param.requires_grad and (self._stage == 0 or hasattr(param, "_hp_mapping"))
 
     def at_step(self) -> bool:
         return bool(self._engine.is_gradient_accumulation_boundary())

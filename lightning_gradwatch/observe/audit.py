@@ -37,7 +37,7 @@ class Audit:
         self._table = inventory.table
         self._weights: WeightAudit | None = None
         self._sentinel: Sentinel | None = None
-        self._in_backward = self._stepped = False
+        self._in_backward = self._stepped = self._routine = False
         self._loss: Tensor | None = None
 
     @property
@@ -55,6 +55,7 @@ class Audit:
         if self.active:
             return
         self.active, self._in_backward, self._stepped = True, False, False
+        self._routine = self._run.automatic and plan.log and not plan.trace and self.life is None
         if plan.trace or not plan.log:  # tells in which phase a write happens
             self.weights.look(early=True)
         if not self._checks:
@@ -102,7 +103,8 @@ class Audit:
         self.count_units(step, reader, start=True)
 
     def after_update(self, reader: Reader) -> Floats:
-        if self.life and self.active and not self._run.automatic:
+        # Unscaling, clipping and some optimizers alter a gradient. A routine logging step can spare this read.
+        if self.life and self.active and (not self._routine or self.life.fates.piled.any()):
             self.life.after_step()
         return self.weights.after_step(reader.track.slots)
 

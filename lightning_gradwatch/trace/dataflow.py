@@ -162,6 +162,8 @@ class Dataflow:
         node: Any = tensor.grad_fn
         name = "custom Function" if node is None else node.name().removesuffix("Backward")
         op = self._describe(Op(name, self.ops[inner].sealed or self.ops[inner].where), tensor, inner)
+        if name == "_DDPSink":  # DDP passes the loss through it unchanged
+            op.name, op.inputs = "clone", self.ops[inner].inputs
         op.cut = node is None
         index = self.add(op)
         if node is not None:
