@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -132,3 +134,18 @@ def test_a_bug_of_ours_does_not_harm_the_run(owner, method, part, monkeypatch):
     finding = only_fault(fit(module := Checkpointed(), GradWatch(strict="warning")))
     assert (finding.check, finding.message.partition(" failed")[0]) == ("internal_error", part)
     assert digest(module) == unwatched
+
+
+def test_a_very_deep_graph_can_still_be_freed():
+    code = """
+import torch
+from lightning_gradwatch import describe
+x = start = torch.ones(2, requires_grad=True)
+for _ in range(40_000):
+    x = x + (x / 1000).tanh()
+print(describe(x)["leaf 0"].state)
+del x
+print("freed")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.split() == ["None", "freed"]

@@ -151,7 +151,7 @@ class Dataflow:
             return self.add(op)
         maker = self.ops[inputs[0]]
         op = self._describe(Op("alias", maker.where), tensor, *inputs)
-        if tensor.grad_fn is None:
+        if tensor.is_leaf:
             op.name, op.cut = type(tensor).__name__ if tensor.requires_grad else "alias", maker.live
         elif maker.sealed:
             return self._unsealed(tensor, inputs[0])

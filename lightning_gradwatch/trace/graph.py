@@ -14,6 +14,8 @@ from torch import Tensor
 from .extents import Extents
 from .facts import Extent, Node, Pass
 
+_SAFE_DEPTH, _BAND = 1000, 16
+
 
 def ordered_nodes(roots: Iterable[Tensor]) -> list[Any]:
     """Every node behind these tensors, each after all that send to it."""
@@ -34,7 +36,25 @@ def ordered_nodes(roots: Iterable[Tensor]) -> list[Any]:
                 senders[child] -= 1
                 if not senders[child]:
                     ordered.append(child)
+    if len(ordered) > _SAFE_DEPTH:
+        _keep_destruction_shallow(ordered)
     return ordered
+
+
+def _keep_destruction_shallow(ordered: list[Any]) -> None:
+    """Recent torch frees a graph by recursion once Python has seen its nodes, and a deep one overflows the stack.
+
+    Python bounds the recursion of its own containers, so every so often a list gets the last reference to a node.
+    """
+    depths: dict[Any, int] = {}
+    for node in ordered:
+        depth = depths.get(node, 0)
+        for child, _ in node.next_functions:
+            depths[child] = max(depths.get(child, 0), depth + 1)
+    for node in ordered:
+        band = depths.get(node, 0) // _BAND
+        if below := [child for child, _ in node.next_functions if child is not None and depths[child] // _BAND > band]:
+            node.metadata["gradwatch"] = below
 
 
 def leaf_of(node: Any) -> Tensor | None:

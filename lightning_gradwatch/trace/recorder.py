@@ -140,7 +140,7 @@ class Recorder:
         fed = any(live and id(tensor) in values for tensor, live in zip(call.tensors, call.live, strict=True))
         for live in (True, False):  # such as the values and the indices of `max`
             # A view made with gradients off claims to require them, but leads nowhere.
-            group = [t for t in outputs if (t.requires_grad and (t.grad_fn is not None or not fed)) == live]
+            group = [t for t in outputs if (t.requires_grad and not (t.is_leaf and fed)) == live]
             group = [t for t in group if not any(t is given for given in call.tensors)] or (
                 [t for t in group if fed and not t.requires_grad]
             )

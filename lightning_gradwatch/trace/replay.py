@@ -55,7 +55,7 @@ def _remember(value: Any, undo: ExitStack, seen: set[int], depth: int) -> None:
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
-        if value.layout is torch.strided and value.grad_fn is None and not value.is_inference():
+        if value.layout is torch.strided and value.is_leaf and not value.is_inference():
             undo.callback(_restore_values, value, value.detach().clone())
     elif isinstance(value, torch.Generator):
         undo.callback(value.set_state, value.get_state())
