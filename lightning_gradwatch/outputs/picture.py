@@ -18,7 +18,7 @@ from ..measure.table import ParamTable
 from ..naming import NameTree, layer_groups, owner
 from .timeline import NONE, NONFINITE, UNTRAINED, ZERO, Levels, Timeline
 
-HINT = "pictures need matplotlib: pip install 'lightning-gradwatch[plots]'"
+HINT = "pictures need matplotlib: pip install matplotlib"
 _MOST_ROWS, _MOST_FLAGGED_ROWS, _LONGEST_LABEL = 28, 12, 44
 _STATES = {
     NONE: ("no gradient (None)", "#d7191c"),
