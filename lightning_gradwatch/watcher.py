@@ -66,11 +66,9 @@ class Watcher:
         self._micro_batches = self._micro_batches + 1 if step == self._step else 1
         self._starts_epoch |= self._ends_epoch
         self._step, self._ends_epoch = step, ends_epoch
-        self._plan, last_plan = (
-            self.schedule.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step),
-            self._plan,
-        )
-        if self._plan is last_plan is ORDINARY:
+        last_plan = self._plan
+        self._plan = self.schedule.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step)
+        if self._plan is last_plan is ORDINARY:  # most steps, on which every call counts
             self.observer.step = step
             return
         self._guarded(self.observer.begin, step, self._plan)
