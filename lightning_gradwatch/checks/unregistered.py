@@ -33,18 +33,22 @@ class Unregistered(Check):
 
     ```python
     class Faulty(Net):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [nn.Linear(32, 32)]
+
         def forward(self, x):
-            return self.head(nn.LayerNorm(32)(self.encoder(x)))
+            return self.head(self.blocks[0](self.encoder(x)))
     ```
 
     ```python
     class Mended(Net):
         def __init__(self):
             super().__init__()
-            self.norm = nn.LayerNorm(32)
+            self.blocks = nn.ModuleList([nn.Linear(32, 32)])
 
         def forward(self, x):
-            return self.head(self.norm(self.encoder(x)))
+            return self.head(self.blocks[0](self.encoder(x)))
     ```
 
     Not reported: frozen modules, and tensors whose gradient your code takes or whose values it updates. A hidden
