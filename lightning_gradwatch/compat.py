@@ -30,10 +30,6 @@ def loss_step(trainer: pl.Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def accumulating(trainer: pl.Trainer) -> bool:
-    return trainer.accumulate_grad_batches != 1 and trainer.fit_loop.epoch_loop._should_accumulate()
-
-
 def position(trainer: pl.Trainer, batch_idx: int) -> tuple[int, bool, bool]:
     """A batch's step, and whether it ends that step and the epoch. It runs on every batch, so it avoids properties."""
     loop = trainer.fit_loop.epoch_loop

@@ -61,6 +61,10 @@ class Ledger:
         self._wording = Wording(table)
         self._version = -1
 
+    @property
+    def findings(self) -> list[Finding]:
+        return [case.finding for case in self.cases]
+
     def patience(self, check: str) -> int:
         """In steps that are measured."""
         return math.ceil(self._options.patience[check] / self._options.check_every_n_steps)
@@ -74,9 +78,8 @@ class Ledger:
 
     def fatal(self) -> list[Finding]:
         """The findings on which strict mode stops."""
-        limits = self._options.stop_at
         live = (case.finding for case in self.cases if case.is_open and case.dormant_since is None)
-        return [f for f in live if f.check in limits and f.severity.rank >= limits[f.check].rank]
+        return list(filter(self._options.stops_on, live))
 
     def add(self, case: Case) -> None:
         if not any(rule.covers_all(case.finding.check) for rule in self._options.ignore):

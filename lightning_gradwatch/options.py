@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Literal
 
 from .catalogue import ABOUT_THE_WATCHER, ALL_NAMES, CHECKS_OF_JOB, STATISTICS
-from .findings import Severity
+from .findings import Finding, Severity
 from .patterns import Ignore, Pattern, unknown_check
 
 Detail = Literal["total", "layer", "parameter"]
@@ -36,6 +36,9 @@ class Options:
     @property
     def checks(self) -> tuple[str, ...]:
         return tuple(name for name in ALL_NAMES if name in self.patience and name not in ABOUT_THE_WATCHER)
+
+    def stops_on(self, finding: Finding) -> bool:
+        return finding.check in self.stop_at and finding.severity.rank >= self.stop_at[finding.check].rank
 
     @classmethod
     def parse(

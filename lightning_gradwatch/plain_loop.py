@@ -48,7 +48,7 @@ class watch:
 
     @property
     def findings(self) -> list[Finding]:
-        return [case.finding for case in self._watcher.ledger.cases] if self._watcher else []
+        return self._watcher.ledger.findings if self._watcher else []
 
     @property
     def stats(self) -> Mapping[str, Stats]:

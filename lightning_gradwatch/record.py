@@ -16,6 +16,8 @@ from .measure.track import Surge, Track
 from .measure.units import Idle
 from .trace.facts import Trace
 
+ALWAYS_HINT = '`GradWatch(explain="always")` will give the line'
+
 
 @dataclass
 class LossHistory:

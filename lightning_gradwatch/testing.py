@@ -13,9 +13,10 @@ import torch
 
 from . import compat
 from .callbacks import GradWatch
+from .catalogue import CHECKS_OF_JOB
 from .checks.not_observed import NOTHING_CHECKED
 from .findings import Finding, worst_first
-from .options import positive
+from .options import Options, positive
 
 __all__ = ["assert_trains"]
 
@@ -43,7 +44,7 @@ def assert_trains(
     __tracebackhide__ = True
     if not compat.is_a(module, "LightningModule"):
         raise TypeError(f"assert_trains takes a LightningModule, got {type(module).__name__}; for others, use `watch`")
-    limits = GradWatch(**{"strict": "warning", **options})._options.stop_at
+    fails = Options.parse(CHECKS_OF_JOB, **{"strict": "warning", **options}).stops_on
     watch, stop = (
         GradWatch(**{"verbose": False, "report": False, **options, "strict": False}),
         _Stop(positive("steps", steps)),
@@ -68,8 +69,7 @@ def assert_trains(
             package.Trainer(**settings).fit(_copy(module), dataloader)
         except RuntimeError as error:
             crash = error  # such as torch's own, for a loss without a graph
-    still_open = [finding for finding in watch.findings if finding.resolved_at is None and finding.check in limits]
-    if faults := worst_first(f for f in still_open if f.severity.rank >= limits[f.check].rank):
+    if faults := worst_first(finding for finding in watch.findings if finding.resolved_at is None and fails(finding)):
         raise AssertionError(f"{type(module).__name__} does not train:\n\n" + "\n\n".join(map(str, faults))) from crash
     if crash:
         raise crash
@@ -84,8 +84,9 @@ class _Stop(compat.Callback):
     def __init__(self, steps: int) -> None:
         self.steps, self.steps_seen = steps, 0
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        self.steps_seen += not compat.accumulating(trainer)
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        _, ends_step, _ = compat.position(trainer, batch_idx)
+        self.steps_seen += ends_step
         trainer.should_stop |= self.steps_seen >= self.steps
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..measure.blocks import Mask
 from ..measure.track import unusual_gap
-from ..record import StepRecord
+from ..record import ALWAYS_HINT, StepRecord
 from ..suspicion import Cause, Need, Standing, Suspicion
 from ..trace.cuts import Gap, explainer
 from ..trace.facts import Trace
@@ -84,7 +84,7 @@ class NoGrad(Check):
             return
         table = record.params
         slots = np.flatnonzero(table.learning if table.learning.any() else table.exists & table.optimized)
-        hint = record.untraceable or '`GradWatch(explain="always")` will give the line'
+        hint = record.untraceable or ALWAYS_HINT
         cause = Cause("no_graph", "the loss has no graph", "compute it from the model's output with torch operations")
         if not table.learning.any():
             cause = Cause("no_graph", "no optimized parameter requires a gradient", "unfreeze what should learn")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..measure.blocks import Mask
-from ..record import NonFinite, Outcome, StepRecord
+from ..record import ALWAYS_HINT, NonFinite, Outcome, StepRecord
 from ..suspicion import Cause, Standing, Suspicion
 from ..trace.nonfinite import Stage, first_nonfinite
 from .base import Check
@@ -73,7 +73,7 @@ class NonFiniteGrad(Check):
             if origin:
                 cause = Cause("skipped", f"{text}; it starts in {origin.op.label}", advice, origin.op.where)
             else:
-                cause = Cause("skipped", text, f'{advice}; `GradWatch(explain="always")` will give the line')
+                cause = Cause("skipped", text, f"{advice}; {ALWAYS_HINT}")
             yield Suspicion(slots, Standing.PROVEN, _SYMPTOM, cause)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:

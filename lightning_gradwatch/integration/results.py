@@ -26,7 +26,7 @@ class Results:
     @property
     def findings(self) -> list[Finding]:
         if self._watcher:
-            return [case.finding for case in self._watcher.ledger.cases]
+            return self._watcher.ledger.findings
         self._collect()
         return self._failure or (self._saved.findings if self._saved else [])
 

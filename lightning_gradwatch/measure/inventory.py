@@ -100,9 +100,6 @@ class Inventory:
         module, key = self._homes[slot]
         return key == "weight" and isinstance(module, _UNIT_LAYERS)
 
-    def in_eval_mode(self, slot: int) -> bool:
-        return not self._homes[slot][0].training
-
     def all_names(self) -> list[str]:
         buffers = [unwrapped(name) for name, _ in self.model.named_buffers(remove_duplicate=False)]
         return [*(name for names in self.table.aliases for name in names), *buffers]

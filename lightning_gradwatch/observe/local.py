@@ -133,11 +133,10 @@ class LocalObserver(Observer):
         if self._audited:
             self._audited = reader.due = False
             self.gauges.note_updates(reader.track.slots, self.audit.after_update(reader))
-        elif self.plan.anchor:
-            reader.unaudited = True
-            self.audit.weights.anchor(reader.track.slots)
         else:
             reader.unaudited = True
+            if self.plan.anchor:
+                self.audit.weights.anchor(reader.track.slots)
         # Before a step that is not checked, a stale list would take the update itself for a stray write.
         reader.versions = list(map(version_of, reader.tensors)) if self.plan.check else None
 

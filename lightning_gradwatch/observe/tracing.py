@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..measure.inventory import Inventory
 from ..options import Explain
+from ..record import ALWAYS_HINT
 from ..run import Run
 from ..trace.compiled import runs_compiled_code
 from ..trace.facts import Trace
@@ -17,7 +18,6 @@ from ..trace.replay import leaving_no_mark
 from ..trace.tracer import Tracer
 from .audit import Audit
 
-ALWAYS_HINT = '`GradWatch(explain="always")` will give the line'
 _MOST_REPLAYS = 3
 
 

@@ -125,7 +125,7 @@ class Publisher:
             step,
             step + observer.earlier_steps + 1,
             worst_first(case.finding for case in self._ledger.cases if not case.superseded),
-            [case.finding for case in self._ledger.cases],
+            self._ledger.findings,
             self._options.checks,
             observer.table,
             observer.gauges.figures,

@@ -189,7 +189,6 @@ class Trace:
     """The parameters whose own module was called."""
     writes: dict[int, list[Write]] = field(default_factory=dict)
     clears: dict[int, list[Clear]] = field(default_factory=dict)
-    frozen_at: dict[int, Where] = field(default_factory=dict)
     gradients_used: bool = False
     """The user's code computed something from a `.grad`."""
     complete: bool = True

@@ -59,9 +59,7 @@ class Recorder:
             if args[0].is_leaf and args[0].grad is not None and args[1] is None:
                 self._cleared(self.flow.slot_of(args[0]), zero_fill=False)
             return None
-        if name in ("requires_grad=", "requires_grad_") and (slot := self.flow.slot_of(args[0])) >= 0:
-            if args[0].requires_grad:
-                self.trace.frozen_at[slot] = frames.here()
+        if name in ("requires_grad=", "requires_grad_") and self.flow.slot_of(args[0]) >= 0:
             return None
         tensors = calls.tensors_in((args, kwargs))
         if name == "grad" and func is not torch.autograd.grad:
