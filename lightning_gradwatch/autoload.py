@@ -18,5 +18,11 @@ def callbacks() -> list[Any]:
             f"GRADWATCH must be 1 (report), strict (stop on errors), warning (stop on warnings too) or 0, got {value!r}"
         )
     from .callbacks import EnvironmentGradWatch
+    from .compat.trainer import trainer_being_built
 
-    return [EnvironmentGradWatch(strict=_STRICTNESS[setting])]
+    watch = EnvironmentGradWatch(strict=_STRICTNESS[setting])
+    if (trainer := trainer_being_built()) is None:
+        return [watch]
+    # Lightning would append what is returned to the user's own list, which the next Trainer may be given too.
+    trainer.callbacks = [*(known for known in trainer.callbacks if not isinstance(known, EnvironmentGradWatch)), watch]
+    return []

@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import compat
+from .boundary import WHOLE, Boundary
 from .catalogue import CHANGE, HEALTH, STATISTICS
-from .findings import Finding
+from .compat.packages import Callback
+from .findings import Finding, GradWatchError
 from .integration.results import Results
 from .integration.session import Session
 from .measure.statistics import Stats
 from .options import Options
-from .topology import Topology, detect
-from .wording import internal_error
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 _HOOKS_INSIDE_THE_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
-class _Monitor(compat.Callback):
+def _contained(hook: Hook) -> Hook:
+    """Put a hook behind the boundary, so that a bug of ours in it cannot end the fit."""
+
+    @wraps(hook)
+    def contained(self: _Monitor, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return hook(self, *args, **kwargs)
+        except GradWatchError:
+            raise
+        except Exception as error:
+            self._results.boundary.fail(WHOLE, error)
+            return None
+
+    return cast(Hook, contained)
+
+
+class _Monitor(Callback):
     """The monitors of one Trainer share one watcher, which the first of them drives."""
 
     _jobs: ClassVar[tuple[str, ...]]
@@ -73,13 +92,12 @@ class _Monitor(compat.Callback):
             verbose=verbose,
         )
         self._results = Results()
-        self._topology = Topology()
         self._session: Session | None = None
 
     @property
     def findings(self) -> list[Finding]:
         """Every finding of this run and of the checkpoint that it resumed, in order, resolved ones included."""
-        return [finding for finding in self._results.findings if finding.check in self._options.patience]
+        return list(filter(self._options.shows, self._results.findings))
 
     @property
     def stats(self) -> Mapping[str, Stats]:
@@ -93,98 +111,113 @@ class _Monitor(compat.Callback):
             for name, value in vars(self).items()
             if name not in ("log", "log_dict", *_HOOKS_INSIDE_THE_STEP)
         }
-        return {**kept, "_session": None, "_topology": Topology()}
+        return {**kept, "_session": None}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._results.state()
+        return self._results.boundary.run("saving the state", self._results.state) or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._results.load(state_dict)
+        self._results.boundary.run("restoring the state", self._results.load, state_dict)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        monitors = _monitors(trainer)
-        if not all(isinstance(monitor, EnvironmentGradWatch) for monitor in monitors):
-            kept = [c for c in trainer.callbacks if not isinstance(c, EnvironmentGradWatch)]  # type: ignore[attr-defined]
-            trainer.callbacks = kept  # type: ignore[attr-defined]
-        for other in _monitors(trainer) if self in _monitors(trainer) else ():
-            if other is not self and (both := [job for job in self._jobs if job in other._jobs]):
-                raise ValueError(
-                    f"{type(self).__name__} and {type(other).__name__} would both run the {' and the '.join(both)}. "
-                    "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
-                )
+        if clash := self._prepare(trainer, stage):
+            raise ValueError(clash)
 
+    @_contained
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        independent = compat.averages_only_now_and_then(trainer)
-        self._topology = detect(trainer.model or pl_module, trainer.strategy.root_device, independent=independent)
+        if self is next(iter(_monitors(trainer)), None):
+            self._session = Session(trainer, self._results.boundary)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        monitors = _monitors(trainer)
-        if self is not monitors[0]:
-            return
-        results = [monitor._results for monitor in monitors]
-        post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
+        if session := self._session:
+            self._start(trainer, session)
+            session.boundary.run(WHOLE, session.agree)
+            session.warn_of_unmatched_patterns()
 
-        def hand_over() -> None:
-            for result in results:
-                result.detach(post=post)
-
-        try:
-            self._session = Session(trainer, Options.merge([m._options for m in monitors]), self._topology, hand_over)
-        except Warning:  # the user has made warnings fatal
-            raise
-        except Exception as error:
-            self._results.could_not_start(internal_error("GradWatch", error, compat.loss_step(trainer)))
-            return
-        Results.attach(results, self._session.watcher, resumed=trainer.ckpt_path is not None)
-        for name in _HOOKS_INSIDE_THE_STEP if self._session.exposed else ():
-            setattr(self, name, torch.compiler.disable(getattr(self, name)))
-
+    @_contained
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._session:
-            self._session.batch_starts(trainer, batch, batch_idx)
+            self._session.batch_starts(batch, batch_idx)
 
+    @_contained
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self._session:
-            self._session.watcher.before_backward(loss)
+            self._session.before_backward(loss)
 
+    @_contained
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._session:
+        if self._session and self._session.watcher:
             self._session.watcher.after_backward()
 
+    @_contained
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._session:
-            self._session.watcher.announce(optimizer)
+            self._session.before_clipping(optimizer)
 
+    @_contained
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._session:
-            self._session.batch_ends()
+            self._session.batch_ends(outputs, batch_idx)
 
+    @_contained
     def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self._session:
+        if self._session and self._session.watcher:
             self._session.watcher.pause()
 
+    @_contained
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._session:
+        if self._session and self._session.watcher:
             self._session.watcher.resume()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close(failed=False)
 
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close(failed=False)  # a fit with nothing left to do never starts to train
+
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._close(failed=True)
 
+    @_contained
+    def _prepare(self, trainer: pl.Trainer, stage: str) -> str:
+        """Returns what is wrong with the Trainer's monitors, if anything."""
+        if stage == "fit":
+            self._close(failed=True)  # an earlier fit may have ended without a word
+            self._results.boundary = Boundary()
+        if not all(isinstance(monitor, EnvironmentGradWatch) for monitor in _monitors(trainer)):
+            kept = [c for c in trainer.callbacks if not isinstance(c, EnvironmentGradWatch)]  # type: ignore[attr-defined]
+            trainer.callbacks = kept  # type: ignore[attr-defined]
+        for other in _monitors(trainer) if self in _monitors(trainer) else ():
+            if other is not self and (both := [job for job in self._jobs if job in other._jobs]):
+                return (
+                    f"{type(self).__name__} and {type(other).__name__} would both run the {' and the '.join(both)}. "
+                    "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
+                )
+        return ""
+
+    @_contained
+    def _start(self, trainer: pl.Trainer, session: Session) -> None:
+        monitors = _monitors(trainer)
+        session.start(Options.merge([m._options for m in monitors]), [m._results for m in monitors])
+        for name in _HOOKS_INSIDE_THE_STEP if session.exposed else ():
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+
+    @_contained
     def _close(self, *, failed: bool) -> None:
-        session, self._session, self._topology = self._session, None, Topology()
+        session, self._session = self._session, None
         for name in _HOOKS_INSIDE_THE_STEP:
             vars(self).pop(name, None)
         if session:
-            session.close(failed=failed)
+            try:
+                session.finish(failed=failed)
+            finally:
+                session.detach(failed=failed)
 
 
 def _monitors(trainer: pl.Trainer) -> list[_Monitor]:

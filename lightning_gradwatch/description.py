@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from .measure.sparsity import zero_pattern
 from .measure.statistics import LARGEST, NONZERO, SQUARES, SUM, is_minute, reference_level, sums
 from .naming import count, unwrapped
+from .notices import printable
 from .trace.extents import is_ordinary
 from .trace.graph import leaves
 
@@ -40,7 +41,12 @@ class Gradient:
     @property
     def cells(self) -> list[str]:
         figures = [f"{self.norm:.3g}", f"{self.max_abs:.3g}", _percent(self.zero_fraction)]
-        return [self.name, str(list(self.shape)), self.state, *(["-"] * 3 if self.state == "None" else figures)]
+        return [
+            printable(self.name),
+            str(list(self.shape)),
+            self.state,
+            *(["-"] * 3 if self.state == "None" else figures),
+        ]
 
 
 class Description(Mapping[str, Gradient]):

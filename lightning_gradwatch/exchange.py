@@ -1,53 +1,107 @@
-"""Lets the ranks of a DDP run compare weights and share findings, with collectives that all of them make."""
+"""What the ranks say when they meet: checksums of their weights, new findings, and whether to stop."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from .boundary import Boundary
+from .distributed.ranks import Ranks
+from .findings import Finding
 from .ledger import Case, Ledger
 from .measure.blocks import Mask
 from .observe.base import Observer
-from .peers import Peers
-from .record import StepRecord
-from .run import Replicas
+
+_PART = "sharing with the other ranks"
+
+
+@dataclass
+class _Message:
+    """One rank's contribution to one round of a meeting."""
+
+    checksums: dict[str, int] | None = None
+    news: list[tuple[int, Finding, str, bool]] = field(default_factory=list)
+    fatal: list[Finding] = field(default_factory=list)
+    failed: bool = False
 
 
 class Exchange:
-    def __init__(self, peers: Peers, replicas: Replicas, observer: Observer, ledger: Ledger) -> None:
-        self.active = True
-        self.rank = peers.rank
-        self._peers, self._replicas, self._observer, self._ledger = peers, replicas, observer, ledger
+    """Keeps the ledgers of all ranks in step."""
+
+    def __init__(self, ranks: Ranks, observer: Observer, ledger: Ledger, boundary: Boundary) -> None:
+        self.a_rank_failed = False
+        self._ranks, self._observer, self._ledger, self._boundary = ranks, observer, ledger, boundary
         self._copies: dict[tuple[int, int], Case] = {}
+        self._unsent: set[Case] = set()
+        self._sent: dict[Case, tuple[Finding, bool]] = {}
+        self._ledger_changed = False
 
-    def make_sure_of_the_others(self, record: StepRecord) -> None:
-        """If only this rank lacks a gradient, the others are stuck in DDP's own collective and must not meet ours."""
-        if record.fatal_unused is not None and record.fatal_unused.any():
-            self.active = self._peers.all_arrive(f"unused/{record.step}")
+    def note_changes(self) -> None:
+        """Call it before the ledger's changes are published and forgotten."""
+        self._ledger_changed |= bool(self._ledger.changed)
+        self._unsent.update(case for case in self._ledger.changed if case.home_rank is None)
 
-    def compare(self, checksums: dict[str, int] | None) -> Mask:
+    def take_unsent(self) -> list[Case]:
+        """The changed findings that no other rank has heard of."""
+        self.note_changes()
+        unsent, self._unsent = self._unsent, set()
+        cases = [c for c in self._ledger.cases if c in unsent and self._sent.get(c) != (c.finding, c.superseded)]
+        self._sent.update((case, (case.finding, case.superseded)) for case in cases)
+        return cases
+
+    def meet(self, checksums: dict[str, int] | None, judge: Callable[[Mask | None], None]) -> list[Finding]:
+        """Returns the findings that stop all ranks. `judge` is called once, with the parameters that differ."""
+        fatal: list[Finding] = []
+        waiting = checksums is not None
+        if not waiting:
+            judge(None)
+
+        def say() -> _Message | None:
+            if fatal:
+                return None
+            return _Message(checksums) if waiting else self._boundary.run(_PART, self._message)
+
+        def hear(messages: list[_Message | None]) -> None:
+            nonlocal waiting
+            given = [message for message in messages if message]
+            fatal.extend(next((message.fatal for message in given if message.fatal), []))
+            self.a_rank_failed |= any(message.failed for message in given)
+            self._boundary.run(_PART, self._adopt_news, messages)
+            if waiting:
+                waiting = False
+                judge(self._boundary.run(_PART, self._differing, given))
+
+        self._ranks.converse(say, hear)
+        if waiting:  # the ranks have parted
+            judge(None)
+        return fatal
+
+    def _message(self) -> _Message | None:
+        failed = bool(self._boundary.failures) and not self.a_rank_failed
+        if not (self._ledger.changed or self._ledger_changed or failed):
+            return None
+        cases = self.take_unsent()
+        self._ledger_changed = False
+        news = [(self._ledger.cases.index(case), case.finding, case.kind, case.superseded) for case in cases]
+        fatal = self._ledger.fatal()
+        return _Message(None, news, fatal, failed) if news or fatal or failed else None
+
+    def _differing(self, messages: list[_Message]) -> Mask | None:
         """The parameters whose checksum is not the same on all ranks that gave one."""
-        inventory, table = self._observer.inventory, self._observer.table
-        given = [theirs for theirs in self._peers.gather(checksums) if theirs is not None]
-        odd = {name for theirs in given[1:] for name, value in theirs.items() if given[0].get(name, value) != value}
-        exempt = [id(tensor) in self._replicas.independent for tensor in inventory.tensors]
+        observer, table = self._observer, self._observer.table
+        first, *others = [message.checksums for message in messages if message.checksums is not None]
+        if not others or observer.run.replicas is None:
+            return None
+        odd = {name for theirs in others for name, value in theirs.items() if first.get(name, value) != value}
+        exempt = [id(tensor) in observer.run.replicas.independent for tensor in observer.inventory.tensors]
         return np.array([name in odd for name in table.names], bool) & ~table.is_buffer & ~np.array(exempt, bool)
 
-    def share(self) -> None:
-        ledger = self._ledger
-        mine = [(at, case) for at, case in enumerate(ledger.cases) if case in ledger.changed] if ledger.changed else []
-        mine = [(at, case) for at, case in mine if case.home_rank is None]
-        if not self._peers.any([bool(mine)])[0]:
-            return
-        shared = self._peers.gather([(at, case.finding, case.kind, case.superseded) for at, case in mine])
-        for rank, updates in enumerate(shared):
-            for at, finding, kind, superseded in updates if rank != self.rank else ():
-                self._adopt(rank, at, Case(finding, kind, superseded=superseded, home_rank=rank))
-
-    def wait_for_all(self) -> None:
-        """A launcher kills all ranks when one exits, so none may leave while rank 0 writes its reports."""
-        self._peers.any([False])
+    def _adopt_news(self, messages: list[_Message | None]) -> None:
+        for rank, message in enumerate(messages):
+            for position, finding, kind, superseded in message.news if message and rank != self._ranks.rank else ():
+                self._adopt(rank, position, Case(finding, kind, superseded=superseded, home_rank=rank))
 
     def _adopt(self, rank: int, position: int, theirs: Case) -> None:
         ledger = self._ledger
@@ -55,10 +109,14 @@ class Exchange:
             message = copy.finding.message if theirs.finding.params == copy.finding.params else theirs.finding.message
             copy.finding, copy.superseded = replace(theirs.finding, message=message), theirs.superseded
             ledger.changed.add(copy)
-        elif not any(_same_cause(case, theirs) for case in ledger.cases):
+        elif (same := next((case for case in ledger.cases if _same_cause(case, theirs)), None)) is None:
             theirs.finding = replace(theirs.finding, message=f"{theirs.finding.message} on rank {rank}")
             self._copies[rank, position] = theirs
             ledger.add(theirs)
+        elif same.dormant_since is not None and theirs.is_open:  # from the checkpoint, and seen again on that rank
+            same.dormant_since, same.home_rank = None, rank
+            self._copies[rank, position] = same
+            ledger.changed.add(same)
 
 
 def _same_cause(ours: Case, theirs: Case) -> bool:
@@ -67,4 +125,5 @@ def _same_cause(ours: Case, theirs: Case) -> bool:
         return False
     if not second.params:
         return (first.location, first.cause) == (second.location, second.cause)
-    return set(second.params) <= set(first.params) or (ours.kind, first.location) == (theirs.kind, second.location)
+    same_line = first.location is not None and (ours.kind, first.location) == (theirs.kind, second.location)
+    return same_line or set(second.params) <= set(first.params)

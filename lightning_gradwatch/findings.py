@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any
 
+from .notices import printable
+
 
 class Severity(str, Enum):
     """How bad a finding is. Each member equals its name as a string."""
@@ -69,7 +71,7 @@ class Finding:
 
     @property
     def headline(self) -> str:
-        return f"{self.severity}[{self.check}]: {self.message}"
+        return printable(f"{self.severity}[{self.check}]: {self.message}")
 
     def __str__(self) -> str:
         lines = [self.headline]
@@ -82,7 +84,7 @@ class Finding:
             lines.append(f"  to accept this: {self.accept_hint}")
         if self.resolved_at is not None:
             lines.append(f"  resolved at step {self.resolved_at}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     @property
     def accept_hint(self) -> str:

@@ -67,7 +67,7 @@ class Ledger:
 
     def patience(self, check: str) -> int:
         """In steps that are measured."""
-        return math.ceil(self._options.patience[check] / self._options.check_every_n_steps)
+        return math.ceil(self._options.patience[check] / self._schedule.every)
 
     def flags(self) -> dict[str, int]:
         flags = dict.fromkeys(self._options.checks, 0)
@@ -130,7 +130,7 @@ class Ledger:
         return self._wait_out(check, record, suspicion, slots, suspicion.lasted[fresh])
 
     def _wait_out(self, check: str, record: StepRecord, suspicion: Suspicion, slots: Ints, lasted: Ints) -> Case | None:
-        limit, every = self.patience(check), self._options.check_every_n_steps
+        limit, every = self.patience(check), self._schedule.every
         if record.final:
             limit = 0 if suspicion.never_any else min(limit, math.ceil(SHORT_FIT / every))
         ripe, case = lasted >= limit, None
@@ -149,7 +149,7 @@ class Ledger:
     ) -> Case | None:
         kind, location = suspicion.cause.kind, suspicion.cause.where.location
         alike = [case for case in self.cases if (case.finding.check, case.finding.severity) == (check, severity)]
-        case = next((case for case in alike if self._is_same(case, suspicion, slots)), None)
+        case = self._earlier_case([case for case in alike if self._is_same(case, suspicion, slots)], suspicion, slots)
         if case is None:
             explained = (
                 c.finding.location for c in self.cases if c.is_open and c.is_fault and c.finding.check != check
@@ -160,12 +160,21 @@ class Ledger:
                 return None
             case = Case(self._wording.finding(check, severity, record.step, suspicion, slots, aside), kind, slots)
             self.add(case)
-        elif not case.is_open or case.dormant_since is not None or not np.isin(slots, case.slots).all():
+        elif not case.is_open or case.dormant_since is not None or not _holds_all(case, suspicion, slots):
             self._extend(case, suspicion, slots, aside)
         if case.is_fault:
             self._supersede_notes(case)
             self._settle(check)
         return case
+
+    def _earlier_case(self, same: list[Case], suspicion: Suspicion, slots: Ints) -> Case | None:
+        """The case that a suspicion joins. A fault that has ended reopens only for what it has named before."""
+        names = {*(self._table.names[slot] for slot in slots.tolist()), *suspicion.names}
+        if joined := next((case for case in same if case.is_open or not case.is_fault), None):
+            return joined
+        if not names <= {name for case in same for name in case.finding.params}:
+            return None
+        return max(same, key=lambda case: len(names.intersection(case.finding.params)), default=None)
 
     def _is_same(self, case: Case, suspicion: Suspicion, slots: Ints) -> bool:
         if case.home_rank is not None:
@@ -183,7 +192,10 @@ class Ledger:
         case.slots = np.union1d(case.slots, slots) if case.is_open else slots
         named = set(old.params)
         case.finding = replace(old, resolved_at=None)
-        if any(self._table.names[slot] not in named for slot in slots.tolist()):
+        if not named.issuperset(suspicion.names):
+            suspicion = replace(suspicion, names=tuple(dict.fromkeys([*old.params, *suspicion.names])))
+            case.finding = self._wording.finding(old.check, old.severity, old.step, suspicion, slots, aside)
+        elif any(self._table.names[slot] not in named for slot in slots.tolist()):
             every = np.union1d(case.slots, [slot for slot, name in enumerate(self._table.names) if name in named])
             case.finding = self._wording.finding(old.check, old.severity, old.step, suspicion, every.astype(int), aside)
         case.superseded, case.dormant_since = False, None
@@ -226,3 +238,7 @@ class Ledger:
         for case in self.cases:
             if case.finding.check == check and case.is_open and case.is_fault and case.dormant_since is None:
                 settled[case.slots] = True
+
+
+def _holds_all(case: Case, suspicion: Suspicion, slots: Ints) -> bool:
+    return bool(np.isin(slots, case.slots).all()) and set(suspicion.names) <= set(case.finding.params)

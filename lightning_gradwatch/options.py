@@ -37,6 +37,11 @@ class Options:
     def checks(self) -> tuple[str, ...]:
         return tuple(name for name in ALL_NAMES if name in self.patience and name not in ABOUT_THE_WATCHER)
 
+    def shows(self, finding: Finding) -> bool:
+        """Whether a finding is one of these jobs', and no internal error that is ignored."""
+        ignored = finding.check == "internal_error" and any(rule.covers_all(finding.check) for rule in self.ignore)
+        return finding.check in self.patience and not ignored
+
     def stops_on(self, finding: Finding) -> bool:
         return finding.check in self.stop_at and finding.severity.rank >= self.stop_at[finding.check].rank
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
-from types import TracebackType
+from functools import partial
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -12,16 +13,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from .boundary import WHOLE, Boundary
 from .catalogue import CHECKS_OF_JOB
+from .distributed.ranks import Ranks
+from .distributed.topology import detect
+from .driver import Driver
 from .findings import Finding
 from .measure.statistics import Stats
-from .observe.steps import StepHooks
 from .options import Options
 from .outputs.console import Console
 from .outputs.report_files import HtmlReport, JsonReport
 from .outputs.sink import Sink
 from .run import Run
-from .topology import detect
 from .trace.compiled import named_by
 from .watcher import Watcher
 
@@ -41,76 +44,117 @@ class watch:
             raise ValueError("watch needs at least one optimizer, got an empty list")
         self._model = model
         self._options = Options.parse(CHECKS_OF_JOB, **options)
-        self._watcher: Watcher | None = None
-        self._hooks: StepHooks | None = None
-        self._stepped: set[int] = set()
-        self._step = 0
+        self._loop = _Loop(self._optimizers)
+        self._running = False
 
     @property
     def findings(self) -> list[Finding]:
-        return self._watcher.ledger.findings if self._watcher else []
+        found = self._loop.watcher.ledger.findings if self._loop.watcher else []
+        failures = [failure for failure in self._loop.boundary.failures.values() if failure not in found]
+        return [*found, *filter(self._options.shows, failures)]
 
     @property
     def stats(self) -> Mapping[str, Stats]:
-        return self._watcher.observer.gauges.figures if self._watcher else {}
+        return self._loop.watcher.observer.gauges.figures if self._loop.watcher else {}
 
     def __enter__(self) -> watch:
-        if self._hooks:
+        if self._running:
             raise RuntimeError("this watch is already running")
-        caller, options = sys._getframe(1), self._options
-        wrapped = vars(self._model)["_modules"].get("_forward_module", self._model)  # Fabric's wrapper
-        model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
-        topology = detect(wrapped, next((param.device for param in model.parameters()), torch.device("cpu")))
-        callers = [*named_by(caller.f_code, caller.f_globals), *filter(callable, caller.f_locals.values())]
-        leads = topology.peers is None or topology.peers.rank == 0
-        sinks: list[Sink] = []
-        if isinstance(options.report, str) and leads:
-            sinks += [JsonReport(options.report), HtmlReport(options.report)]
-        if options.verbose:
-            sinks.append(Console(leads=leads))
-        run = Run(model, lambda: self._optimizers, callers=callers, **topology._asdict())
-        self._watcher, self._step, self._stepped = Watcher(run, options, sinks), 0, set()
-        self._hooks = StepHooks(self._before_update, self._after_update)
-        self._watcher.begin(0)
+        self._loop = loop = _Loop(self._optimizers)
+        try:
+            loop.boundary.run(WHOLE, loop.start, self._model, self._options, sys._getframe(1))
+            loop.warn_of_unmatched_patterns()
+        except BaseException:
+            loop.detach(failed=True)
+            raise
+        self._running = True
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        assert self._hooks
-        assert self._watcher
-        self._hooks.remove()
-        self._hooks, failed = None, kind is not None
+        loop, self._running = self._loop, False
         try:
-            if not failed and (self._stepped or self._step == 0):
-                self._watcher.end()
-            elif not failed:
-                self._watcher.cancel_step()
+            if kind is None:
+                loop.boundary.run(WHOLE, loop.end_last_step)
+            loop.boundary.run(WHOLE, partial(loop.finish, failed=kind is not None))
         finally:
-            self._watcher.finish(failed=failed)
+            loop.boundary.run(WHOLE, partial(loop.detach, failed=True))
 
-    def _before_update(self, optimizer: Optimizer) -> None:
-        assert self._watcher
+
+class _Loop(Driver):
+    """Divides a loop into steps by its optimizers' updates."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        super().__init__(Boundary())
+        self._optimizers = optimizers
+        self._stepped: set[int] = set()
+        self._step = 0
+
+    def start(self, given: nn.Module, options: Options, caller: FrameType) -> None:
+        wrapped = vars(given)["_modules"].get("_forward_module", given)  # Fabric's wrapper
+        model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
+        topology = detect(wrapped)
+        callers = [*named_by(caller.f_code, caller.f_globals), *filter(callable, caller.f_locals.values())]
+        self._sharded = topology.shards is not None
+        if topology.replicas or topology.shards:
+            # The ranks agree when the first step ends. Its gradients are reduced, so by then all have got here.
+            self.ranks = Ranks(next((param.device for param in model.parameters()), torch.device("cpu")))
+            self.ranks.must_leave = topology.others_may_not_come
+        self.listen_to_steps(in_compiled_code=True)  # the others count on this rank from here on
+        leads = self.ranks is None or self.ranks.rank == 0
+        sinks: list[Sink] = []
+        if isinstance(options.report, str) and leads:
+            sinks += [JsonReport(options.report), HtmlReport(options.report)]
+        if options.verbose:
+            sinks.append(Console(leads=leads))
+        run = Run(
+            model,
+            lambda: self._optimizers,
+            callers=callers,
+            ranks=self.ranks,
+            replicas=topology.replicas,
+            shards=topology.shards,
+        )
+        watcher = Watcher(run, options, sinks, self.boundary)
+        self.attach(watcher)
+        watcher.begin(0)
+
+    def before_update(self, optimizer: Optimizer) -> None:
         if id(optimizer.param_groups) in self._stepped:
-            self._next_step(self._watcher)
-        if self._watcher.run.shards:  # shards are read when the loop announces a step
-            self._watcher.announce(optimizer)
-        self._watcher.before_update(optimizer)
+            self._next_step()
+        if self._sharded and any(optimizer.param_groups is known.param_groups for known in self._optimizers):
+            self.agree()
+            self.add_up_gradients(optimizer, is_last=False)
+        self.boundary.run(WHOLE, super().before_update, optimizer)
 
-    def _after_update(self, optimizer: Optimizer) -> None:
-        assert self._watcher
-        self._watcher.after_update(optimizer)
+    def after_update(self, optimizer: Optimizer) -> None:
+        self.boundary.run(WHOLE, super().after_update, optimizer)
         # Wrappers such as SAM share their groups with the optimizer that really steps.
         declared = {id(known.param_groups) for known in self._optimizers}
         self._stepped |= declared & {id(optimizer.param_groups)}
         if self._stepped >= declared:
-            self._next_step(self._watcher)
+            self._next_step()
 
-    def _next_step(self, watcher: Watcher) -> None:
+    def end_last_step(self) -> None:
+        if self._stepped or self._step == 0:
+            self._end_step()
+        elif self.watcher:
+            self.watcher.cancel_step()
+
+    def _end_step(self) -> None:
+        if self.ranks:
+            self.agree()
+            self.step_ends(is_last=False)
+        elif self.watcher:
+            self.boundary.run(WHOLE, self.watcher.end)
+
+    def _next_step(self) -> None:
         self._stepped.clear()
-        watcher.end()
+        self._end_step()
         self._step += 1
-        watcher.begin(self._step)
+        if self.watcher and not self.watcher.finished:
+            self.boundary.run(WHOLE, self.watcher.begin, self._step)
 
 
 def _unwrap_optimizer(optimizer: Any) -> Optimizer:

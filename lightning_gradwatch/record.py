@@ -93,4 +93,6 @@ class StepRecord:
     """DDP does not average its gradient."""
     hidden: str = ""
     """What this setup keeps out of sight."""
+    blind: bool = False
+    """The setup hides all gradients."""
     twins: Callable[[Sequence[int]], dict[int, int]] = lambda slots: {}

@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .measure.shards import Shards
-from .peers import Peers
+if TYPE_CHECKING:
+    from .distributed.ranks import Ranks
+    from .distributed.topology import Replicas
+    from .measure.shards import Shards
+    from .trace.facts import Trace
+    from .trace.tracer import Tracer
+
+
+class NotReplayable(Exception):
+    """A replay would not be faithful, or could leave a mark. The text completes "a replay failed, as ..."."""
 
 
 class Replayer(Protocol):
-    device: torch.device
+    """Can run the batches of the current step once more."""
 
-    def obstacle(self) -> str:
-        """Why the current step cannot be replayed; empty if it can."""
-
-    def sandbox(self) -> AbstractContextManager[None]:
-        """Restores on leaving whatever the replay disturbed."""
-
-    def losses(self) -> Iterator[Tensor]:
-        """Compute the loss of each batch of the current step again."""
-
-
-@dataclass(frozen=True)
-class Replicas:
-    """How DDP treats the parameters, by id."""
-
-    reduced: frozenset[int]
-    independent: frozenset[int]
-    """Meant to differ between ranks."""
-    waits_for_all: bool
-    """A reduced parameter without a gradient makes DDP fail."""
+    def trace_nonfinite(
+        self,
+        watched: Sequence[Tensor | None],
+        slots: Sequence[int],
+        tracer: Callable[[Sequence[Tensor | None]], Tracer],
+    ) -> Trace:
+        """A trace in which these parameters get a non-finite gradient. `tracer` is given stand-ins for `watched`."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +46,11 @@ class Run:
     replayer: Replayer | None = None
     callers: Sequence[Any] = ()
     """Functions and classes outside the model that may call compiled code during a step."""
-    peers: Peers | None = None
+    detach_if_abandoned: Callable[[], bool] = bool
+    ranks: Ranks | None = None
     replicas: Replicas | None = None
     shards: Shards | None = None
+
+    @property
+    def layout(self) -> str:
+        return "replicated" if self.replicas else "sharded" if self.shards else ""

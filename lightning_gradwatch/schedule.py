@@ -53,26 +53,32 @@ class _Allowance:
         self._left -= allowed
         return allowed
 
+    def next_due(self) -> int:
+        """The step by which one will have been earned back."""
+        return self._step + 1 + math.ceil(max(0, 1 - self._left) / self._rate)
+
 
 class Schedule:
     def __init__(self, options: Options, first_step: int, log_every: int, *, fixed: bool) -> None:
         """A `fixed` schedule ignores suspicions, so that all ranks keep to the same one."""
         self._first = first_step
-        self._interval = options.log_every_n_steps or log_every or _DEFAULT_INTERVAL
-        self._every = options.check_every_n_steps
+        self.interval = options.log_every_n_steps or log_every or _DEFAULT_INTERVAL
+        self.every = options.check_every_n_steps
         self._checks = bool(options.checks)
         self._always = options.explain == "always"
         self._fixed = fixed
         self._requests: dict[int, Need] = {}
         self._audits = _Allowance(200, 25, first_step)
-        self._traces = _Allowance(60, 500, first_step)
+        self._traces = _Allowance(60, 100, first_step)
         self._boundaries = 0
         self._last_boundary = -math.inf
         self._boundary_wanted = False
         self._boundary: tuple[int, bool] = (-1, False)
         self._quiet_until = first_step
         self._granted: tuple[int, Need] = (-1, Need.NOTHING)
-        self.out_of_traces = False
+
+    def set_intervals(self, log_every: int, check_every: int) -> None:
+        self.interval, self.every, self._quiet_until = log_every, check_every, self._first
 
     def request(self, need: Need, step: int) -> None:
         if need and self._checks:
@@ -88,18 +94,18 @@ class Schedule:
 
     def plan(self, step: int, *, ends_epoch: bool = False, ends_fit: bool = False) -> Plan:
         if step < self._quiet_until and not ends_epoch and not ends_fit:
-            return ORDINARY if (step + 1) % self._every == 0 else SKIPPED
+            return ORDINARY if (step + 1) % self.every == 0 else SKIPPED
         if ends_epoch and not ends_fit:
             self._plan_boundary(step)
         age = step - self._first
-        log = age == 0 or ends_fit or (step + 1) % self._interval == 0
+        log = age == 0 or ends_fit or (step + 1) % self.interval == 0
         compare = log or self._is_routine(step)
-        shared = compare or (step + 1) % self._every == 0
+        shared = compare or (step + 1) % self.every == 0
         need = self._grant(step)
         trace = self._checks and (self._always or age in _FIRST_TRACES or need is Need.TRACE)
         trace |= self._checks and ((age in _LATER_TRACES and shared) or self._boundary == (step, True))
         audit = compare or trace or need >= Need.AUDIT or self._boundary[0] == step
-        anchor = self._checks and (self._every == 1 or self._boundary[0] == step + 1) and self._audit_follows(step)
+        anchor = self._checks and (self.every == 1 or self._boundary[0] == step + 1) and self._audit_follows(step)
         self._quiet_until = self._next_event(step) - 1
         check = shared or audit or anchor or bool(need)
         return Plan(check, audit or bool(need), audit, trace, anchor and not audit, log, shared, compare)
@@ -110,11 +116,11 @@ class Schedule:
 
     def _is_routine(self, step: int) -> bool:
         age = step - self._first
-        return self._checks and (age in _FIRST_AUDITS or (age == _SETTLED and self._every == 1))
+        return self._checks and (age in _FIRST_AUDITS or (age == _SETTLED and self.every == 1))
 
     def _audit_follows(self, step: int) -> bool:
         after = step + 1
-        planned = (after + 1) % self._interval == 0 or self._is_routine(after) or self._boundary[0] == after
+        planned = (after + 1) % self.interval == 0 or self._is_routine(after) or self._boundary[0] == after
         return planned or self._requests.get(after, Need.NOTHING) >= Need.AUDIT
 
     def _plan_boundary(self, step: int) -> None:
@@ -131,9 +137,9 @@ class Schedule:
         granted = self._granted[1] if self._granted[0] == step else Need.NOTHING
         need = max([self._requests.pop(due) for due in list(self._requests) if due <= step], default=Need.NOTHING)
         if need > granted:
-            if need is Need.TRACE:
-                self.out_of_traces = not self._traces.take(step)
-                need = Need.AUDIT if self.out_of_traces else need
+            if need is Need.TRACE and not self._traces.take(step):
+                self._requests[self._traces.next_due()] = need  # it is put off, and never dropped
+                need = Need.AUDIT
             if need is Need.AUDIT and granted < Need.AUDIT and not self._audits.take(step):
                 need = Need.REVIEW
         self._granted = step, max(need, granted)
@@ -144,5 +150,5 @@ class Schedule:
         if self._always or (self._granted[0] == step and self._granted[1]):
             return step
         fixed = (self._first + age for age in (*_FIRST_AUDITS, _SETTLED, *_LATER_TRACES))
-        logging = step + (-step - 1) % self._interval
+        logging = step + (-step - 1) % self.interval
         return min(logging, *(due for due in (*fixed, self._boundary[0], *self._requests) if due >= step), logging)

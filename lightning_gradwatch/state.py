@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import numpy.typing as npt
 from .findings import Finding
 from .ledger import Case
 from .measure.table import HISTORY, ParamTable
+from .notices import warn
 from .watcher import Watcher
 
 FORMAT = 1
@@ -114,4 +114,4 @@ def _parameters(table: ParamTable) -> list[int]:
 
 
 def _start_afresh(problem: str) -> None:
-    warnings.warn(f"GradWatch starts afresh: its state in the checkpoint {problem}", stacklevel=1)
+    warn(f"GradWatch starts afresh: its state in the checkpoint {problem}")

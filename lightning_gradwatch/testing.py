@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 import tempfile
 from collections.abc import Mapping
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
 
-from . import compat
 from .callbacks import GradWatch
 from .catalogue import CHECKS_OF_JOB
 from .checks.not_observed import NOTHING_CHECKED
+from .compat import trainer as compat
+from .compat.packages import Callback, is_a, package_of
 from .findings import Finding, worst_first
 from .options import Options, positive
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 __all__ = ["assert_trains"]
 
@@ -42,14 +44,13 @@ def assert_trains(
         The findings that did not fail the test.
     """
     __tracebackhide__ = True
-    if not compat.is_a(module, "LightningModule"):
+    if not is_a(module, "LightningModule"):
         raise TypeError(f"assert_trains takes a LightningModule, got {type(module).__name__}; for others, use `watch`")
     fails = Options.parse(CHECKS_OF_JOB, **{"strict": "warning", **options}).stops_on
     watch, stop = (
         GradWatch(**{"verbose": False, "report": False, **options, "strict": False}),
         _Stop(positive("steps", steps)),
     )
-    package = pl if isinstance(module, pl.LightningModule) else import_module("pytorch_lightning")
     crash = None
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
         settings = {
@@ -66,19 +67,21 @@ def assert_trains(
         }
         settings["callbacks"] = [*settings.get("callbacks", ()), watch, stop]
         try:
-            package.Trainer(**settings).fit(_copy(module), dataloader)
+            package_of(module).Trainer(**settings).fit(_copy(module), dataloader)
         except RuntimeError as error:
             crash = error  # such as torch's own, for a loss without a graph
     if faults := worst_first(finding for finding in watch.findings if finding.resolved_at is None and fails(finding)):
         raise AssertionError(f"{type(module).__name__} does not train:\n\n" + "\n\n".join(map(str, faults))) from crash
     if crash:
         raise crash
+    if failures := watch._results.boundary.failures.values():
+        raise AssertionError(f"{type(module).__name__} could not be checked:\n\n" + "\n\n".join(map(str, failures)))
     if not stop.steps_seen or any(finding.message == NOTHING_CHECKED for finding in watch.findings):
         raise AssertionError(f"{type(module).__name__} does not train: no optimizer step and no gradient was seen")
     return watch.findings
 
 
-class _Stop(compat.Callback):
+class _Stop(Callback):
     """Counts steps as the loss curve does. `max_steps` would count those of every optimizer."""
 
     def __init__(self, steps: int) -> None:

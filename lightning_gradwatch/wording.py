@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import traceback
 from collections.abc import Sequence
 
 import numpy as np
@@ -74,13 +73,3 @@ class Wording:
 
 def _is_file(place: Location) -> bool:
     return place.path.endswith((".py", ".ipynb"))
-
-
-def internal_error(part: str, error: BaseException, step: int) -> Finding:
-    frames = traceback.extract_tb(error.__traceback__)
-    trail = " < ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames[:-5:-1])
-    return Finding(
-        *("internal_error", Severity.WARNING, (), step, f"{part} failed and is off for the rest of this run"),
-        cause=f"a bug in GradWatch: {type(error).__name__}: {error} ({trail})",
-        help="training is not affected; please report this text",
-    )

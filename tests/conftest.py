@@ -1,5 +1,7 @@
 import logging
 import os
+import runpy
+from pathlib import Path
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -13,27 +15,29 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("GRADWATCH", None)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")])
+)
 
 import pytest
 import torch
 from support import attachments
 
-from lightning_gradwatch import watcher
-
+runpy.run_path(str(Path(__file__).parent / "startup" / "sitecustomize.py"))
 for package in ("lightning.pytorch", "pytorch_lightning"):
     logging.getLogger(package).setLevel(logging.ERROR)
 
 
 @pytest.fixture(autouse=True)
-def clean_run(request, tmp_path, monkeypatch):
+def clean_run(request, tmp_path, tmp_path_factory, monkeypatch):
     """Every test runs in a folder of its own, and fails on an internal error or on anything left attached."""
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    errors, report = [], watcher.internal_error
-    monkeypatch.setattr(watcher, "internal_error", lambda *args: errors.append(args[1]) or report(*args))
+    errors = tmp_path_factory.mktemp("internal") / "errors.txt"
+    monkeypatch.setenv("INTERNAL_ERRORS_FILE", str(errors))
     before = attachments()
     yield
-    if errors and not request.node.get_closest_marker("breaks_the_watcher"):
-        raise errors[0]
+    if errors.exists() and not request.node.get_closest_marker("breaks_the_watcher"):
+        pytest.fail(errors.read_text(encoding="utf-8"), pytrace=False)
     assert attachments() == before

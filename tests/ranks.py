@@ -18,7 +18,8 @@ def on_two_ranks(function, *args, timeout=120):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    processes = [_CONTEXT.Process(target=_rank, args=(rank, port, os.getcwd(), function, args)) for rank in range(2)]
+    place = os.getcwd(), os.environ["INTERNAL_ERRORS_FILE"]
+    processes = [_CONTEXT.Process(target=_rank, args=(rank, port, *place, function, args)) for rank in range(2)]
     for process in processes:
         process.start()
     try:
@@ -34,10 +35,11 @@ def on_two_ranks(function, *args, timeout=120):
     return [result for _, result in outcomes]
 
 
-def _rank(rank, port, folder, function, args):
+def _rank(rank, port, folder, errors, function, args):
     import torch
 
     os.chdir(folder)
+    os.environ["INTERNAL_ERRORS_FILE"] = errors
     os.environ.update(
         LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )

@@ -5,6 +5,7 @@ import sys
 
 import lightning as L
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
 from net import Net
@@ -50,12 +51,13 @@ def digest(module):
 
 
 def attachments():
-    """The number of process-wide hooks and modes."""
+    """The number of process-wide hooks and modes, and the functions that a trace replaces for a while."""
     registries = {**vars(torch.nn.modules.module), **vars(sys.modules["torch.optim.optimizer"])}
     hooks = sum(
         len(hooks) for name, hooks in registries.items() if name.startswith("_global_") and isinstance(hooks, dict)
     )
-    return hooks, torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    patchable = torch.overrides.has_torch_function, getattr(torch._dynamo.eval_frame, "_callback_from_stance", None)
+    return hooks, torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), patchable
 
 
 class MemoryLogger(Logger):

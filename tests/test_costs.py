@@ -87,7 +87,7 @@ def test_tracing_is_bounded_however_often_a_fault_returns(monkeypatch):
             self.encoder.weight = nn.Parameter(self.encoder.weight.detach().clone())
 
     opened, start = [], Tracer.__init__
-    monkeypatch.setattr(Tracer, "__init__", lambda *args: opened.append(1) or start(*args))
+    monkeypatch.setattr(Tracer, "__init__", lambda *args, **kwargs: opened.append(1) or start(*args, **kwargs))
     fit(Flickering(), steps=40, max_epochs=8)
     assert 2 <= len(opened) <= 10
 
@@ -133,7 +133,7 @@ def test_memory_state_and_reports_stay_flat():
                 optimizer.zero_grad()
                 (model(torch.randn(4, 2)) - torch.randn(4, 1)).square().mean().backward()
                 optimizer.step()
-        watcher = watched._watcher
+        watcher = watched._loop.watcher
         held = pickle.dumps((watcher.publisher._timeline, watcher.observer.tracks, watcher.schedule))
         return len(held), len(pickle.dumps(state.dump(watcher))), Path("out/report.json").stat().st_size
 

@@ -105,6 +105,7 @@ def break_rank_one():
     return Breaking()
 
 
+@pytest.mark.breaks_the_watcher
 def test_an_internal_failure_on_one_rank_hangs_no_other():
     first, second = on_two_ranks(run, break_rank_one, {"log_every_n_steps": 3}, LENIENT)
     assert first["step"] == second["step"] == 20

@@ -101,6 +101,10 @@ def _origin(event: NonFinite) -> Cause:
     label, value = origin.op.label, "NaN" if origin.nan else "an infinity"
     text, advice = {
         Stage.INPUT: (f"the data that goes into {label} holds {value}", "clean the data, or mask it before it is used"),
+        Stage.INPUT_OR_FORWARD: (
+            f"{label} gives {value} in the forward pass, or is handed data that holds one",
+            "check the data with `torch.isfinite`, and keep it within the operation's domain",
+        ),
         Stage.FORWARD: (
             f"{label} gives {value} in the forward pass",
             "keep its inputs within its domain; masking the result afterwards does not protect the gradient",

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 from .. import state
+from ..boundary import Boundary
 from ..findings import Finding
 from ..measure.statistics import Stats
 from ..watcher import Watcher
@@ -15,66 +15,78 @@ from .mailbox import Mailbox
 
 
 class Results:
+    """Outlives the watcher, without keeping the model alive."""
+
     def __init__(self) -> None:
+        self.boundary = Boundary()
         self._watcher: Watcher | None = None
         self._state: dict[str, Any] = {}
         self._saved: state.Saved | None = None
+        self._findings: list[Finding] = []
         self._stats: Mapping[str, Stats] = {}
-        self._failure: list[Finding] = []
         self._mailbox = Mailbox()
 
     @property
     def findings(self) -> list[Finding]:
-        if self._watcher:
-            return self._watcher.ledger.findings
         self._collect()
-        return self._failure or (self._saved.findings if self._saved else [])
+        found = self._watcher.ledger.findings if self._watcher else self._findings
+        return [*found, *(failure for failure in self.boundary.failures.values() if failure not in found)]
 
     @property
     def stats(self) -> Mapping[str, Stats]:
-        if self._watcher:
-            return self._watcher.observer.gauges.figures
         self._collect()
-        return self._stats
+        return self._watcher.observer.gauges.figures if self._watcher else self._stats
 
     def state(self) -> dict[str, Any]:
-        if self._watcher:
-            return state.dump(self._watcher)
+        """If the live state cannot be had, the checkpoint gets the latest that could."""
         self._collect()
+        if self._watcher and (dumped := self.boundary.run("saving the state", state.dump, self._watcher)):
+            self._state = dumped
         return deepcopy(self._state)
 
     def load(self, content: dict[str, Any]) -> None:
         if self._watcher is None:  # a callback may load a checkpoint mid-fit, to roll the weights back
             self._saved = state.parse(content)
-            self._state = content if self._saved else {}
+            self._state, self._findings = (content, self._saved.findings) if self._saved else ({}, [])
 
     @staticmethod
-    def attach(all_results: Sequence[Results], watcher: Watcher, *, resumed: bool) -> None:
+    def follow(everyone: Sequence[Results], watcher: Watcher, boundary: Boundary, *, resumed: bool, post: bool) -> None:
         """Follow a new fit, which goes on from the saved state if it resumes a checkpoint or continues the last fit."""
-        saved = next((results._saved for results in all_results if results._saved), None)
-        if saved and (resumed or saved.step + 1 == watcher.run.first_step):
-            state.restore(watcher, saved)
-        for results in all_results:
+        saved = next((results._saved for results in everyone if results._saved), None)
+        goes_on = saved is not None and (resumed or saved.step + 1 == watcher.run.first_step)
+
+        def let_go() -> None:
+            for results in everyone:
+                results._let_go(watcher)
+            content = state.dump(watcher)
+            for results in everyone:
+                results._keep(content, post=post)
+
+        watcher.before_last_report = let_go
+        for results in everyone:
             results._mailbox.collect()
-            results._watcher, results._failure = watcher, []
-
-    def could_not_start(self, finding: Finding) -> None:
-        self._failure = [finding]
-        warnings.warn(str(finding), stacklevel=1)
-
-    def detach(self, *, post: bool) -> None:
-        """Keep the numbers, and let go of the model."""
-        vars(self).update(self.__getstate__())
-        if post:
-            self._mailbox.post({"state": self._state, "stats": {name: dict(self._stats[name]) for name in self._stats}})
-            self._mailbox = Mailbox()
+            results._watcher, results.boundary = watcher, boundary
+            results._state = results._state if goes_on else {}
+        if saved and goes_on:
+            boundary.run("restoring the state", state.restore, watcher, saved)
 
     def __getstate__(self) -> dict[str, Any]:
         content = self.state()
-        saved = state.parse(content) if content else None
-        return {**vars(self), "_watcher": None, "_state": content, "_saved": saved, "_stats": self.stats}
+        kept = {"_state": content, "_findings": self.findings, "_stats": self.stats}
+        saved = self.boundary.run("saving the state", state.parse, content) if content else None
+        return {**vars(self), **kept, "_watcher": None, "_saved": saved}
+
+    def _let_go(self, watcher: Watcher) -> None:
+        self._watcher, self._saved = None, None
+        self._findings, self._stats = watcher.ledger.findings, watcher.observer.gauges.figures
+
+    def _keep(self, content: dict[str, Any], *, post: bool) -> None:
+        self.load(content)
+        if post:
+            self._mailbox.post({"state": content, "stats": {name: dict(self._stats[name]) for name in self._stats}})
+            self._mailbox = Mailbox()
 
     def _collect(self) -> None:
-        if letter := self._mailbox.collect():
+        if self._watcher is None and (letter := self._mailbox.collect()):
             self.load(letter["state"])
             self._stats = {name: Stats(**values) for name, values in letter["stats"].items()}

@@ -2,31 +2,116 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
-import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
-from .. import compat
-from ..observe.steps import Shield, StepHooks
+from ..boundary import WHOLE, Boundary
+from ..compat import trainer as compat
+from ..compat.packages import is_a
+from ..distributed.ranks import Ranks
+from ..distributed.topology import Topology, detect, in_process_group
+from ..driver import Driver
 from ..options import Options
 from ..run import Run
-from ..topology import Topology
 from ..trace.compiled import runs_compiled_code
 from ..watcher import Watcher
-from .replayer import TrainerReplayer
-from .sinks import WhenOver, sinks_for
+from .replay.replayer import TrainerReplayer
+from .results import Results
+from .sinks import sinks_for
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
-class Session:
-    def __init__(
-        self, trainer: pl.Trainer, options: Options, topology: Topology, when_over: Callable[[], None]
-    ) -> None:
-        module = trainer.lightning_module
-        replayable = module.automatic_optimization and trainer.world_size == 1 and topology.peers is None
-        wanted = options.explain is True and "nonfinite_grad" in options.checks
-        self._replayer = TrainerReplayer(trainer) if replayable and wanted else None
+class Session(Driver):
+    """Lives from the start of a fit to its end."""
+
+    def __init__(self, trainer: pl.Trainer, boundary: Boundary) -> None:
+        super().__init__(boundary)
+        self.exposed = False
+        """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
+        self._trainer = trainer
+        self._replayer: TrainerReplayer | None = None
+        self._ends_step = True
+        self._max_steps, self._global_step, self._stride = trainer.max_steps, trainer.global_step, 1
+        self._topology = boundary.run(WHOLE, self._detect)
+        # Lightning puts a barrier between this and `start`, by when every rank that takes part has said so.
+        if self._topology and is_a(trainer.strategy, "ParallelStrategy") and in_process_group():
+            self.ranks = Ranks(trainer.strategy.root_device)
+            self.ranks.must_leave = self._topology.others_may_not_come
+
+    def start(self, options: Options, results: Sequence[Results]) -> None:
+        if self._topology:
+            self._start(self._topology, options, results)
+
+    def batch_starts(self, batch: Any, batch_idx: int) -> None:
+        trainer = self._trainer
+        if not (self.watcher and self._step_hooks):
+            return
+        self._step_hooks.forget_failed_steps()
+        if self._replayer:
+            if self._ends_step:
+                self._replayer.kept.clear()
+            self._replayer.kept.add(batch, batch_idx)
+        step, self._ends_step, ends_epoch = compat.position(trainer, batch_idx)
+        ends_fit = ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
+        if self._max_steps > 0:  # it counts the steps of all optimizers
+            self._stride = trainer.global_step - self._global_step or self._stride
+            self._global_step = trainer.global_step
+            ends_fit |= self._global_step + self._stride >= self._max_steps
+        self.watcher.begin(step, ends_step=self._ends_step, ends_epoch=ends_epoch, ends_fit=ends_fit)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._replayer and self._replayer.kept.batches:
+            self._replayer.kept.batches[-1].loss = loss
+        if self.watcher:
+            self.watcher.before_backward(loss)
+
+    def before_clipping(self, optimizer: Optimizer) -> None:
+        if self._sharded:
+            self.add_up_gradients(optimizer, is_last=self._is_last())
+        elif self.watcher:
+            self.watcher.announce(optimizer)
+
+    def batch_ends(self, outputs: Any, batch_idx: int) -> None:
+        # Meetings follow from what all ranks share, and from nothing that the watcher has worked out.
+        trainer = self._trainer
+        if self.ranks and ((batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch):
+            self.step_ends(is_last=self._is_last(), for_the_watcher=self._ends_step)
+            return
+        if self._replayer and self._ends_step:
+            self._replayer.kept.clear()
+        elif self._replayer:
+            self._replayer.kept.batch_ends(outputs.get("loss") if isinstance(outputs, Mapping) else None)
+        if self.watcher and self._ends_step:
+            self.watcher.end()
+
+    def detach_if_abandoned(self) -> bool:
+        # An `on_exception` hook that raises keeps Lightning from calling those after it.
+        abandoned = self._trainer.state.status.value == "interrupted"
+        if abandoned:
+            self.finish(failed=True)
+        return abandoned
+
+    def _is_last(self) -> bool:
+        trainer = self._trainer
+        return trainer.is_last_batch or 0 < trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
+
+    def _detect(self) -> Topology:
+        trainer = self._trainer
+        if not is_a(trainer.strategy, "ParallelStrategy"):
+            return Topology()
+        wrapped = trainer.lightning_module if trainer.model is None else trainer.model
+        return detect(wrapped, independent=compat.averages_only_now_and_then(trainer))
+
+    def _start(self, topology: Topology, options: Options, results: Sequence[Results]) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        replayable = module.automatic_optimization and self.ranks is None and trainer.world_size == 1
+        if replayable and options.explain is True and "nonfinite_grad" in options.checks:
+            self._replayer = TrainerReplayer(trainer)
         run = Run(
             model=module,
             optimizers=lambda: trainer.optimizers,
@@ -37,39 +122,18 @@ class Session:
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             replayer=self._replayer,
             callers=[type(callback) for callback in trainer.callbacks],  # type: ignore[attr-defined]
-            **topology._asdict(),
+            detach_if_abandoned=self.detach_if_abandoned,
+            ranks=self.ranks,
+            replicas=topology.replicas,
+            shards=topology.shards,
         )
-        self.watcher = Watcher(run, options, [WhenOver(when_over), *sinks_for(trainer, options)])
+        self._global_step = trainer.global_step
         self.exposed = not run.automatic or runs_compiled_code(module, [*run.callers, *_step_functions(trainer)])
-        """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
-        shield: Shield = torch.compiler.disable if self.exposed else lambda function: function
-        self._hooks = StepHooks(self.watcher.before_update, self.watcher.after_update, shield)
-        self._ends_step = True
-        self._max_steps, self._global_step, self._stride = trainer.max_steps, trainer.global_step, 1
-
-    def batch_starts(self, trainer: pl.Trainer, batch: Any, batch_idx: int) -> None:
-        self._hooks.open.clear()
-        if self._replayer:
-            if self._ends_step:
-                self._replayer.batches.clear()
-            self._replayer.remember(batch, batch_idx)
-        step, self._ends_step, ends_epoch = compat.position(trainer, batch_idx)
-        ends_fit = ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
-        if self._max_steps > 0:  # it counts the steps of all optimizers
-            self._stride = trainer.global_step - self._global_step or self._stride
-            self._global_step = trainer.global_step
-            ends_fit |= self._global_step + self._stride >= self._max_steps
-        self.watcher.begin(step, ends_step=self._ends_step, ends_epoch=ends_epoch, ends_fit=ends_fit)
-
-    def batch_ends(self) -> None:
-        if self._ends_step:
-            if self._replayer:
-                self._replayer.batches.clear()
-            self.watcher.end()
-
-    def close(self, *, failed: bool) -> None:
-        self._hooks.remove()
-        self.watcher.finish(failed=failed)
+        post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
+        watcher = Watcher(run, options, sinks_for(trainer, options), self.boundary)
+        self.attach(watcher)
+        self.listen_to_steps(in_compiled_code=self.exposed)
+        Results.follow(results, watcher, self.boundary, resumed=trainer.ckpt_path is not None, post=post)
 
 
 def _step_functions(trainer: pl.Trainer) -> list[Any]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 
-from ..compat import is_a
+from ..compat import trainer as compat
+from ..compat.packages import is_a
 from ..options import Options
 from ..outputs.console import Console
 from ..outputs.loggers import CsvSink, LoggerSink
@@ -21,6 +22,9 @@ from ..outputs.sink import Sink
 from ..outputs.status import Status
 from ..outputs.tensorboard import TensorBoardSink
 from ..outputs.wandb import WandbSink
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _SINKS: dict[str, type[LoggerSink]] = {
     "TensorBoardLogger": TensorBoardSink,
@@ -40,29 +44,19 @@ class CallbackMetrics(Sink):
         self._last: dict[str, float] = {}
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
-        metrics = self._trainer.callback_metrics
+        metrics = compat.callback_metrics(self._trainer)
         keys = [key for key in values if is_summary(key) and (values[key] != self._last.get(key) or key not in metrics)]
         self._last.update((key, values[key]) for key in keys)
         numbers = torch.from_numpy(np.array([values[key] for key in keys])).float()
         metrics.update(zip(keys, numbers.unbind(), strict=True))
 
 
-class WhenOver(Sink):
-    name = "the hand-over of the results"
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def finish(self, status: Status) -> None:
-        self._action()
-
-
 def sinks_for(trainer: pl.Trainer, options: Options) -> list[Sink]:
     sinks: list[Sink] = [CallbackMetrics(trainer)]
     if trainer.is_global_zero:
         loggers = [logger for logger in trainer.loggers if not is_a(logger, "DummyLogger")]
-        folder = _run_folder(loggers) if options.report is True else options.report
-        if isinstance(folder, str):
+        if isinstance(options.report, str) or (options.report and loggers):
+            folder = options.report if isinstance(options.report, str) else partial(_run_folder, trainer, loggers)
             sinks += [JsonReport(folder), HtmlReport(folder)]
         for logger in loggers:
             kind = next((kind for name, kind in _SINKS.items() if is_a(logger, name)), LoggerSink)
@@ -72,13 +66,12 @@ def sinks_for(trainer: pl.Trainer, options: Options) -> list[Sink]:
     return sinks
 
 
-def _run_folder(loggers: list[Any]) -> str | None:
+def _run_folder(trainer: pl.Trainer, loggers: list[Any]) -> str:
     """Beside the run's checkpoints. `trainer.log_dir` is a collective, and for some loggers is shared by all runs."""
     for logger in loggers:
         if getattr(logger, "log_dir", None):
             return os.path.join(logger.log_dir, "gradwatch")
-    for logger in loggers:
-        if logger.save_dir is not None:
-            version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-            return os.path.join(logger.save_dir, str(logger.name), version, "gradwatch")
-    return None
+    logger = next((logger for logger in loggers if logger.save_dir is not None), loggers[0])
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return os.path.join(root, str(logger.name), version, "gradwatch")

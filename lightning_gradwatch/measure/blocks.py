@@ -34,6 +34,24 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Whether a tensor is a dense one with memory of its own kind, and no wrapper around others."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False once a dense tensor's storage has been freed, as offloading does. Reading it would crash the process."""
+    if not has_storage(tensor):
+        return True
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return span == 0 or tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.element_size()
+
+
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Yield a tensor's values in order, as vectors no longer than a block."""
     limit = block_size(tensor)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 from torch.nn.parameter import is_lazy
 
 from ..naming import unwrapped
 from ..patterns import Pattern
 from ..trace.frames import Where, here
+from .blocks import has_memory
 from .table import ParamTable
 
 _UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -93,7 +92,7 @@ class Inventory:
 
     def readable(self) -> list[Tensor | None]:
         present = zip(self.tensors, self.table.exists.tolist(), strict=True)
-        return [tensor if exists and tensor is not None and not tensor.is_meta else None for tensor, exists in present]
+        return [t if exists and t is not None and not t.is_meta and has_memory(t) else None for t, exists in present]
 
     def has_units(self, slot: int) -> bool:
         """Whether each row of a parameter is known to be one output unit of a layer."""
@@ -104,27 +103,19 @@ class Inventory:
         buffers = [unwrapped(name) for name, _ in self.model.named_buffers(remove_duplicate=False)]
         return [*(name for names in self.table.aliases for name in names), *buffers]
 
-    def listen(self) -> list[Any]:
-        """Learn of each new or replaced parameter, and its line, as it happens. Returns the hooks' handles."""
-
-        @torch.compiler.disable
-        def registered(module: nn.Module, name: str, value: Any) -> None:
-            if id(module) in self._modules:
-                self.outdated = True
-                if value is not None:
-                    members = value.parameters() if isinstance(value, nn.Module) else [value]
-                    self._registered_at.update(dict.fromkeys(map(id, members), here()))
-            elif isinstance(value, nn.Parameter):
-                if len(self.born_at) >= _MOST_NEWBORN:
-                    self.born_at.clear()
-                self.born_at[id(value)] = where = here()
-                self.new_birthplace |= where not in self._birthplaces and where.location is not None
-                self._birthplaces.add(where)
-
-        return [
-            torch_modules.register_module_parameter_registration_hook(registered),
-            torch_modules.register_module_module_registration_hook(registered),
-        ]
+    def registered(self, module: nn.Module, name: str, value: Any) -> None:
+        """Learn of a new or replaced parameter or submodule, and its line, as it happens."""
+        if id(module) in self._modules:
+            self.outdated = True
+            if value is not None:
+                members = value.parameters() if isinstance(value, nn.Module) else [value]
+                self._registered_at.update(dict.fromkeys(map(id, members), here()))
+        elif isinstance(value, nn.Parameter):
+            if len(self.born_at) >= _MOST_NEWBORN:
+                self.born_at.clear()
+            self.born_at[id(value)] = where = here()
+            self.new_birthplace |= where not in self._birthplaces and where.location is not None
+            self._birthplaces.add(where)
 
     def _walk(self) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
         for path, module in self.model.named_modules(remove_duplicate=False):

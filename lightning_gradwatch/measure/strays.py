@@ -15,6 +15,7 @@ from ..naming import unwrapped
 from ..trace.extents import is_ordinary
 from ..trace.frames import NOWHERE, Where
 from ..trace.graph import leaves
+from .blocks import has_memory
 from .fingerprints import fingerprint
 from .inventory import Inventory
 
@@ -85,7 +86,8 @@ class StraySearch:
         found = [
             tensor
             for key, tensor in self._candidates.items()
-            if key not in inventory.slots and is_ordinary(tensor) and (tensor.grad is not None or key in self.optimized)
+            if key not in inventory.slots and is_ordinary(tensor) and has_memory(tensor)
+            if tensor.grad is not None or key in self.optimized
         ]
         checksums = fingerprint(found).checksums.tolist()
         strays = []

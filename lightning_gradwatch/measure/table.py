@@ -59,7 +59,6 @@ class ParamTable:
     """Something other than an observed optimizer trains it."""
     write_known: Mask
     """It is written outside the step, and that has been looked into."""
-    written_in_forward: Mask
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -71,16 +70,7 @@ class ParamTable:
             self.column(name, 0)
         for name in ("exists", "is_buffer", "trainable", "optimized", "must_not_change", "is_none"):
             self.column(name, False)
-        for name in (
-            "had_any",
-            "had_nonzero",
-            "has_moved",
-            "scheduled",
-            "dropped",
-            "driven",
-            "write_known",
-            "written_in_forward",
-        ):
+        for name in ("had_any", "had_nonzero", "has_moved", "scheduled", "dropped", "driven", "write_known"):
             self.column(name, False)
         for name in ("norm", "level", "best", "first", "lr"):
             self.column(name, np.nan)

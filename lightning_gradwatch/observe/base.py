@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..measure.blocks import Ints
+from ..distributed.ranks import Addend
+from ..measure.blocks import Floats
 from ..measure.inventory import Inventory
 from ..measure.track import Track
 from ..options import Options
@@ -44,12 +45,32 @@ class Observer(ABC):
     def before_backward(self, loss: Tensor) -> StepRecord | None: ...
 
     @abstractmethod
-    def announce(self, optimizer: Optimizer) -> StepRecord | None:
-        """The gradients are complete, and not yet clipped."""
-
-    @abstractmethod
     def end(self) -> StepRecord | None:
         """The last batch of a step is over. Returns None if nothing about it is worth judging."""
+
+    def announce(self, optimizer: Optimizer) -> None:
+        """The gradients are complete, and not yet clipped."""
+        return None
+
+    def gradient_figures(self, optimizer: Optimizer) -> Addend | None:
+        """Under sharding: this rank's share of what `take_gradients` needs."""
+        return None
+
+    def take_gradients(self, optimizer: Optimizer, total: Floats) -> StepRecord | None:
+        return None
+
+    def weight_figures(self) -> Addend | None:
+        """Under sharding: this rank's share of what `take_weights` needs."""
+        return None
+
+    def take_weights(self, total: Floats | None) -> None:
+        return None
+
+    def registered(self, module: nn.Module, name: str, value: object) -> None:
+        return None
+
+    def update_failed(self, optimizer: Optimizer) -> None:
+        return None
 
     def after_backward(self) -> None:
         return None
@@ -64,7 +85,7 @@ class Observer(ABC):
         """The step has raised an exception. Returns a record if the cause is one that can be explained."""
         return None
 
-    def checksums(self) -> Ints | None:
+    def checksums(self) -> dict[str, int] | None:
         """Of the weights, on a step that the ranks compare."""
         return None
 

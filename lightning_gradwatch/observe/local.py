@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..boundary import Boundary
 from ..measure.blocks import Floats, Ints, Mask
 from ..measure.reader import Reader, version_of
 from ..measure.statistics import exact_norms
@@ -33,11 +35,11 @@ _OVERFLOWS = 1e19
 
 
 class LocalObserver(Observer):
-    def __init__(self, run: Run, options: Options, schedule: Schedule, guard: Guard) -> None:
+    def __init__(self, run: Run, options: Options, schedule: Schedule, guard: Guard, boundary: Boundary) -> None:
         super().__init__(run, options, Tensor.numel)
         self.roster = Roster(run.optimizers, self.inventory)
         self.audit = Audit(run, options.checks, self.inventory, self.roster, guard)
-        self.tracing = Tracing(run, options.explain, self.inventory, self.audit)
+        self.tracing = Tracing(run, options.explain, self.inventory, self.audit, boundary)
         for optimizer in self.audit.strays.held_optimizers():
             self.roster.find(optimizer)
         self.structure = Structure(self.inventory, self.roster, schedule, options.check_every_n_steps)
@@ -49,7 +51,7 @@ class LocalObserver(Observer):
         self._nonfinite: NonFinite | None = None
         self._in_backward: set[int] = set()
         """The parameters whose optimizer steps during the backward pass."""
-        self._hooks = self.inventory.listen()
+        self._boundary = boundary
 
     @property
     def tracks(self) -> Sequence[Track]:
@@ -62,10 +64,10 @@ class LocalObserver(Observer):
             return
         self._follow_structure(closely=True)
         self.audit.begin(step, plan)
-        if plan.trace:
-            self.tracing.open()
-        if self.tracing.tracer:
-            self.tracing.tracer.recorder.in_batch = True
+        self.tracing.batch_starts(traced=plan.trace)
+
+    def registered(self, module: nn.Module, name: str, value: object) -> None:
+        self.inventory.registered(module, name, value)
 
     def before_backward(self, loss: Tensor) -> StepRecord | None:
         if self.plan.check:
@@ -140,6 +142,13 @@ class LocalObserver(Observer):
         # Before a step that is not checked, a stale list would take the update itself for a stray write.
         reader.versions = list(map(version_of, reader.tensors)) if self.plan.check else None
 
+    def update_failed(self, optimizer: Optimizer) -> None:
+        """The weights may be half updated, and the gradients may be used again, so neither says anything."""
+        if reader := self.roster.by_id.get(id(optimizer)) or self.roster.alias(optimizer):
+            reader.stepping, reader.norms, reader.versions, reader.unaudited = False, None, None, True
+            reader.track.last_step -= reader.track.last_step == self.step > 0
+        self._audited, self.audit.life = False, None
+
     def end(self) -> StepRecord | None:
         if not self.plan.check:
             return None
@@ -169,30 +178,26 @@ class LocalObserver(Observer):
         record.graphless_loss, record.trace = True, trace
         return record
 
-    def checksums(self) -> Ints:
-        return self.audit.weights.checksums
+    def checksums(self) -> dict[str, int]:
+        return dict(zip(self.table.names, self.audit.weights.checksums.tolist(), strict=False))
 
     def close(self) -> None:
         self.tracing.abandon()
         self.audit.stop()
         self._loss = None
-        for hook in self._hooks:
-            hook.remove()
 
     def new_record(self) -> StepRecord:
         record = super().new_record()
-        exhausted = "this run has used up its traces; resume it to get the line" * self._schedule.out_of_traces
-        record.untraceable = self.tracing.obstacle or exhausted
+        record.untraceable = self.tracing.obstacle
         record.compiled = bool(self.options.explain) and self.tracing.compiled
         record.idle_units = {**self.audit.units.open, **self.audit.units.finished}
         return record
 
     def _record(self) -> StepRecord:
+        trace = self.tracing.close()
         record, table, units = self.new_record(), self.table, self.audit.units
-        record.trace = self.tracing.close()
-        for slot, writes in record.trace.writes.items() if record.trace else ():
-            table.written_in_forward[slot] |= not table.is_buffer[slot] and any(write.in_batch for write in writes)
-        if trace := record.trace:  # an earlier callback may clear a gradient before any hook of ours sees it
+        record.trace = trace
+        if trace:  # an earlier callback may clear a gradient before any hook of ours sees it
             absent = np.flatnonzero(table.learning & (table.absent > 0)).tolist()
             table.dropped[[slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)]] = True
         record.nonfinite, self._nonfinite, self._eventful = self._nonfinite, None, False
@@ -213,7 +218,7 @@ class LocalObserver(Observer):
         if self.run.replicas:
             reduced = np.array([id(tensor) in self.run.replicas.reduced for tensor in self.inventory.tensors], bool)
             record.unreduced = ~reduced
-            if self.run.replicas.waits_for_all:
+            if self.run.replicas.waits_for_all and self.run.replicas.still_waits():
                 record.fatal_unused = self.unused_by_ddp() & reduced
         return record
 
@@ -300,13 +305,19 @@ class LocalObserver(Observer):
             return None
         track.ruined = self._eventful = True
         record = self.new_record()
+        # The finding, and with it the strict stop, must not depend on the search for its cause.
+        event = NonFinite(Outcome.APPLIED, params, track)
+        record.nonfinite = self._boundary.run("explaining a non-finite gradient", self._explained, event) or event
+        return record
+
+    def _explained(self, event: NonFinite) -> NonFinite:
+        table = self.table
         bad_weights = ~np.isfinite(exact_norms(self.inventory.readable())) & ~table.is_buffer & table.optimized
         trace, reason = self.tracing.close(), ""
-        wanted = "nonfinite_grad" in self.options.checks and (params & ~table.settled("nonfinite_grad")).any()
+        wanted = "nonfinite_grad" in self.options.checks and (event.params & ~table.settled("nonfinite_grad")).any()
         if trace is None and wanted and not bad_weights.any():
-            trace, reason = self.tracing.replay(writes_weights=bool(table.written_in_forward.any()))
-        record.nonfinite = NonFinite(Outcome.APPLIED, params, track, bad_weights, None, trace, reason)
-        return record
+            trace, reason = self.tracing.replay(np.flatnonzero(event.params).tolist())
+        return replace(event, bad_weights=bad_weights, trace=trace, untraced_because=reason)
 
     def _account_for_missed_step(self, reader: Reader) -> bool:
         """The loop announced a step that torch's hooks did not see. Returns whether that is worth judging."""

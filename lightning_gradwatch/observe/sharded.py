@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..distributed.ranks import Addend
 from ..measure.blocks import Floats, Ints
 from ..measure.fingerprints import Fingerprints, fingerprint
 from ..measure.moves import Moves
@@ -20,7 +21,6 @@ from ..measure.shards import Shards
 from ..measure.statistics import LARGEST, sums
 from ..measure.track import NONE, Track, loss_value
 from ..options import Options
-from ..peers import Peers
 from ..record import NonFinite, Outcome, StepRecord
 from ..run import Run
 from ..schedule import Plan
@@ -30,9 +30,10 @@ Part = tuple[Tensor | None, int]
 
 
 class ShardedObserver(Observer):
-    def __init__(self, run: Run, options: Options, shards: Shards, peers: Peers) -> None:
+    def __init__(self, run: Run, options: Options, shards: Shards) -> None:
         super().__init__(run, options, shards.size)
-        self._shards, self._peers = shards, peers
+        assert run.ranks
+        self._shards, self._ranks = shards, run.ranks
         self._params = list(self.inventory.tensors)
         self._tracks: dict[int, Track] = {}
         self._loss: Tensor | None = None
@@ -40,6 +41,7 @@ class ShardedObserver(Observer):
         self._latest: Fingerprints | None = None
         self._stepped = self.table.nothing()
         self._nonfinite: NonFinite | None = None
+        self._weight_total: Floats | None = None
         for optimizer in run.optimizers():
             self._track(optimizer)
 
@@ -53,18 +55,24 @@ class ShardedObserver(Observer):
     def before_backward(self, loss: Tensor) -> None:
         self._loss = loss
 
-    def announce(self, optimizer: Optimizer) -> StepRecord | None:
+    def gradient_figures(self, optimizer: Optimizer) -> Addend | None:
         if not self.plan.shared or not self._shards.at_step():
             return None
+        slots = self._track(optimizer).slots
+        if not self.plan.compare:
+            return 2 * len(slots) + 1, lambda: self._norm_figures(slots)
+        length = (7 + self._ranks.size) * len(slots) + 1
+        return length, lambda: np.concatenate([self._norm_figures(slots), self._audit_figures(slots)])
+
+    def take_gradients(self, optimizer: Optimizer, total: Floats) -> StepRecord | None:
         track, table = self._track(optimizer), self.table
         slots, count = track.slots, len(track.slots)
         fused = getattr(optimizer, "_step_supports_amp_scaling", False) and self.run.scaler is not None
         scale = self.run.scaler.get_scale() if fused else self._shards.loss_scale() or 1.0
-        total = self._total(lambda: self._gradient_figures(slots), 2 * count + 1)
-        norms = np.where(total[count:-1] > 0, np.sqrt(total[:count]) / scale, NONE)
+        norms = np.where(total[count : 2 * count] > 0, np.sqrt(total[:count]) / scale, NONE)
         if self.plan.compare:
-            self.loss.add(total[-1] / self._peers.size)
-            self._audit(slots, scale)
+            self.loss.add(total[2 * count] / self._ranks.size)
+            self._take_statistics(slots, scale, total[2 * count + 1 :].reshape(5 + self._ranks.size, count).T)
         if np.isfinite(norms).all():
             track.ruined = False
             track.add(self.step, norms, None)
@@ -91,14 +99,19 @@ class ShardedObserver(Observer):
         for track in self.tracks:
             record.surges += [(track, track.surge)] if track.surge else []
             track.surge = None
-        if self._before is not None:
-            self._compare(record)
+        if (total := self._weight_total) is not None:
+            self._weight_total = None
+            self._compare(record, total)
         self._stepped[:] = False
         return record
 
     def new_record(self) -> StepRecord:
         record = super().new_record()
         record.untraceable = f"run once in a single process, without {self._shards.name}, to get the line"
+        if not self._ranks.together:
+            record.hidden = f"{self._shards.name} needs GradWatch at work on every rank, so gradients are not checked"
+            record.blind = True
+            return record
         record.hidden = (
             f"{self._shards.name} keeps whole gradients and the graph out of sight, so grad_erased, stale_grad, "
             "unregistered, detached_loss, dead_units, rank_mismatch and histograms are off, unexpected_change sees "
@@ -131,7 +144,7 @@ class ShardedObserver(Observer):
         parts = [(None, 1) if (param := self._params[slot]) is None else read(param) for slot in slots.tolist()]
         return [part for part, _ in parts], np.array([copies for _, copies in parts], float)
 
-    def _gradient_figures(self, slots: Ints) -> Floats:
+    def _norm_figures(self, slots: Ints) -> Floats:
         grads, copies = self._parts(self._shards.gradient, slots)
         present = np.array([grad is not None for grad in grads], bool)
         squares = np.zeros(len(slots))
@@ -139,20 +152,18 @@ class ShardedObserver(Observer):
         loss = loss_value(self._loss) if self.plan.compare else 0.0
         return np.concatenate([squares / copies, present, [loss]])
 
-    def _audit(self, slots: Ints, scale: float) -> None:
-        table, count = self.table, len(slots)
+    def _audit_figures(self, slots: Ints) -> Floats:
+        grads, copies = self._parts(self._shards.gradient, slots)
+        weights, weight_copies = self._parts(self._shards.weight, slots)
+        figures = sums(grads)
+        largest = np.zeros((self._ranks.size, len(slots)))  # a row for each rank turns a sum into a gather
+        largest[self._ranks.rank] = figures[:, LARGEST]
+        self._before = self._before or self._fingerprint()
+        additive = [*(figures[:, :LARGEST].T / copies), sums(weights, squares_only=True)[:, 0] / weight_copies]
+        return np.concatenate([*additive, [grad is not None for grad in grads], *largest])
 
-        def measure() -> Floats:
-            grads, copies = self._parts(self._shards.gradient, slots)
-            weights, weight_copies = self._parts(self._shards.weight, slots)
-            figures = sums(grads)
-            largest = np.zeros((self._peers.size, count))  # a row for each rank turns a sum into a gather
-            largest[self._peers.rank] = figures[:, LARGEST]
-            self._before = self._before or self._fingerprint()
-            additive = [*(figures[:, :LARGEST].T / copies), sums(weights, squares_only=True)[:, 0] / weight_copies]
-            return np.concatenate([*additive, [grad is not None for grad in grads], *largest])
-
-        total = self._total(measure, (5 + self._peers.size) * count).reshape(-1, count).T
+    def _take_statistics(self, slots: Ints, scale: float, total: Floats) -> None:
+        table = self.table
         if self.gauges.wanted:
             live, figures = table.trainable[slots], self.gauges.figures
             gradients = np.column_stack([total[:, :LARGEST], total[:, 5:].max(1)])
@@ -162,23 +173,29 @@ class ShardedObserver(Observer):
             figures.set_weights(slots, total[:, 3])
             self.gauges.taken_at = self.step
 
-    def _compare(self, record: StepRecord) -> None:
-        table, size = self.table, len(self.table)
-        everything = np.arange(size)
+    def weight_figures(self) -> Addend | None:
+        table, before, self._before = self.table, self._before, None
+        if before is None:
+            return None
 
         def measure() -> Floats:
-            before, now = self._before, self._fingerprint()
-            assert before is not None
-            copies = self._parts(self._weight, everything)[1]
+            now = self._fingerprint()
+            copies = self._parts(self._weight, np.arange(len(table)))[1]
             loose = np.flatnonzero(table.trainable & ~table.optimized)
-            fed = table.mask(loose[self._gradient_figures(loose)[: len(loose)] > 0])
+            fed = table.mask(loose[self._norm_figures(loose)[: len(loose)] > 0])
             since = now.differs(self._latest or before)
             self._latest = now
             squares = [now.norms(values) ** 2 / copies for values in (now.values - before.values, now.values)]
             return np.concatenate([now.differs(before), since, fed, *squares])
 
-        changed, changed_since, fed, update, weight = self._total(measure, 5 * size).reshape(5, size)
-        self._before = None
+        return 5 * len(table), measure
+
+    def take_weights(self, total: Floats | None) -> None:
+        self._weight_total = total
+
+    def _compare(self, record: StepRecord, total: Floats) -> None:
+        table, size = self.table, len(self.table)
+        changed, changed_since, fed, update, weight = total.reshape(5, size)
         record.moves = moves = Moves.none(size)
         own = self._stepped
         moves.stepped, moves.moved = own.copy(), own & (changed > 0)
@@ -195,20 +212,7 @@ class ShardedObserver(Observer):
 
     def _weight(self, tensor: Tensor) -> Part:
         is_buffer = self.table.is_buffer[self.inventory.slots[id(tensor)]]
-        return (tensor, self._peers.size) if is_buffer else self._shards.weight(tensor)
+        return (tensor, self._ranks.size) if is_buffer else self._shards.weight(tensor)
 
     def _fingerprint(self) -> Fingerprints:
         return fingerprint(self._parts(self._weight, np.arange(len(self.table)))[0])
-
-    def _total(self, measure: Callable[[], Floats], size: int) -> Floats:
-        """Add up a vector over the ranks. If measuring fails on one, it fails on all, after the collective."""
-        vector = np.zeros(size + 1)
-        failure = None
-        try:
-            vector[:-1] = measure()
-        except Exception as error:
-            failure, vector[-1] = error, 1
-        total = self._peers.total(vector)
-        if total[-1]:
-            raise failure or RuntimeError("the watcher failed on another rank")
-        return total[:-1]

@@ -2,68 +2,109 @@
 
 from __future__ import annotations
 
-import threading
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-Listener = Callable[[Optimizer], None]
-Shield = Callable[[Any], Any]
-"""Keeps `torch.compile` out of a function."""
+from ..boundary import WHOLE, Boundary
+from ..compat import hooks
+from ..findings import GradWatchError
+
+_OPTIMIZER_FILE = os.path.join("torch", "optim", "optimizer.py")
+
+
+class StepListener(Protocol):
+    """Hears of each update once."""
+
+    def before_update(self, optimizer: Optimizer) -> None: ...
+    def after_update(self, optimizer: Optimizer) -> None: ...
+    def update_failed(self, optimizer: Optimizer) -> None: ...
 
 
 class StepHooks:
     """Reports each step once, however many wrappers and closure calls it involves."""
 
-    def __init__(
-        self, before_update: Listener, after_update: Listener, shield: Shield = torch.compiler.disable
-    ) -> None:
-        self._before_update = shield(before_update)
-        self._after_update = after_update
-        self._thread = threading.get_ident()
-        self.open: list[Optimizer | None] = []
+    def __init__(self, listener: StepListener, boundary: Boundary, *, in_compiled_code: bool) -> None:
+        self._listener, self._boundary = listener, boundary
+        self._open: list[Optimizer | None] = []
         """The steps now running. None stands for a closure, in which a step is a new one and not a nested one."""
-        self._handles = [
-            register_optimizer_step_pre_hook(shield(self._starts)),
-            register_optimizer_step_post_hook(shield(self._ends)),
-        ]
+        self._after_closure: Callable[[Optimizer], None] = partial(boundary.run, WHOLE, listener.before_update)
+        if in_compiled_code:
+            self._after_closure = torch.compiler.disable(self._after_closure)
+        hooks.BEFORE_STEP.add(self._starts, in_compiled_code=in_compiled_code)
+        hooks.AFTER_STEP.add(self._ends, in_compiled_code=in_compiled_code)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        hooks.BEFORE_STEP.remove(self._starts)
+        hooks.AFTER_STEP.remove(self._ends)
 
     def _starts(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
+        try:
+            if self._open:
+                self._forget_failed_steps(still_running=_running_steps() - 1)
+            replaced = None
+            if not self._open or self._open[-1] is None:
+                if callable(closure := kwargs.get("closure")):
+                    replaced = args, {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
+                elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
+                    replaced = (args[0], partial(self._evaluate, optimizer, args[1])), kwargs
+                else:
+                    self._listener.before_update(optimizer)
+            self._open.append(optimizer)
+            return replaced
+        except GradWatchError:
+            raise
+        except Exception as error:
+            self._boundary.fail(WHOLE, error)
             return None
-        replaced = None
-        if not self.open or self.open[-1] is None:
-            if callable(closure := kwargs.get("closure")):
-                replaced = args, {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
-            elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
-                replaced = (args[0], partial(self._evaluate, optimizer, args[1])), kwargs
-            else:
-                self._before_update(optimizer)
-        self.open.append(optimizer)
-        return replaced
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        depth = len(self.open)
-        self.open.append(None)
+        depth = len(self._open)
+        self._open.append(None)
         try:
             loss = closure(*args, **kwargs)
-            self._before_update(optimizer)
-        except BaseException:
-            del self.open[depth - 1 :]
-            raise
-        del self.open[depth:]
+            self._after_closure(optimizer)
+        finally:
+            del self._open[depth:]
         return loss
 
     def _ends(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == self._thread and self.open:
-            self.open.pop()
-            if not self.open or self.open[-1] is None:
-                self._after_update(optimizer)
+        try:
+            if len(self._open) > 1:
+                self._forget_failed_steps(still_running=_running_steps())
+            if self._open:
+                self._open.pop()
+                if not self._open or self._open[-1] is None:
+                    self._listener.after_update(optimizer)
+        except GradWatchError:
+            raise
+        except Exception as error:
+            self._boundary.fail(WHOLE, error)
+
+    def forget_failed_steps(self) -> None:
+        """Call it where no step can be running."""
+        if self._open:
+            self._forget_failed_steps(still_running=0)
+
+    def _forget_failed_steps(self, still_running: int) -> None:
+        """torch calls no hook when a step raises, and the caller may catch the exception and go on."""
+        while sum(step is not None for step in self._open) > still_running:
+            failed = self._open.pop()
+            if failed is not None and (not self._open or self._open[-1] is None):
+                self._listener.update_failed(failed)
+
+
+def _running_steps() -> int:
+    """How many calls to an optimizer's `step` are on the call stack."""
+    count = 0
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        count += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith(_OPTIMIZER_FILE)
+        frame = frame.f_back
+    return count

@@ -1,91 +1,103 @@
-"""Opens and closes the tracer around a step, and replays the one batch that cannot wait for the next."""
+"""Opens and closes the tracer around a step, and has the one batch replayed that cannot wait for the next."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
+from ..boundary import Boundary
 from ..measure.inventory import Inventory
 from ..options import Explain
 from ..record import ALWAYS_HINT
-from ..run import Run
+from ..run import NotReplayable, Run
 from ..trace.compiled import runs_compiled_code
 from ..trace.facts import Trace
-from ..trace.replay import leaving_no_mark
 from ..trace.tracer import Tracer
 from .audit import Audit
 
 _MOST_REPLAYS = 3
+_MOST_FAILURES = 3
 
 
 class Tracing:
-    def __init__(self, run: Run, explain: Explain, inventory: Inventory, audit: Audit) -> None:
+    def __init__(self, run: Run, explain: Explain, inventory: Inventory, audit: Audit, boundary: Boundary) -> None:
         self.tracer: Tracer | None = None
-        self.error: Exception | None = None
-        self.failed = False
         self._run, self._explain, self._inventory, self._audit = run, explain, inventory, audit
-        self._replays = 0
+        self._boundary = boundary
+        self._replays = self._failures = 0
+        self._met_compiled_code = False
 
     @property
     def obstacle(self) -> str:
         """Why no step can be traced, and how to get the line all the same; empty if one can."""
         if not self._explain:
             return "`GradWatch(explain=True)` will give the line"
-        if self.failed:
+        if self._failures >= _MOST_FAILURES:
             return "the tracer has been turned off by an internal error"
         return "run once without `torch.compile` to get the line" if self.compiled else ""
 
-    @cached_property
+    @property
     def compiled(self) -> bool:
+        return self._met_compiled_code or self._holds_compiled_code
+
+    @cached_property
+    def _holds_compiled_code(self) -> bool:
         return runs_compiled_code(self._run.model, self._run.callers)
 
     def model_changed(self) -> None:
-        vars(self).pop("compiled", None)
+        vars(self).pop("_holds_compiled_code", None)
 
     def open(self) -> None:
         if self.tracer is None and not self.obstacle:
-            self.tracer = Tracer(self, self._inventory.slots_of_module)
+            self.tracer = Tracer(self, self._inventory.slots_of_module, thorough=self._explain == "always")
+            self.tracer.start()
+
+    def batch_starts(self, *, traced: bool) -> None:
+        if self.tracer and self.tracer.met_compiled_code and not self.tracer.recorder.in_batch:
+            self.abandon()  # it ran between two batches, which says nothing about the step
+        if traced:
+            self.open()
+        if self.tracer:
+            self.tracer.batch_starts()
 
     def close(self) -> Trace | None:
         tracer, self.tracer = self.tracer, None
         if tracer is None:
             return None
-        trace = tracer.close()
+        trace = self._boundary.run("the tracer", tracer.close)
+        self._met_compiled_code |= tracer.met_compiled_code
         if tracer.error:
-            self.error, self.failed = tracer.error, True
-        return None if tracer.error else trace
+            self._boundary.fail("the tracer", tracer.error)
+        if tracer.error or trace is None:
+            self._failures += 1
+        return None if tracer.error or tracer.met_compiled_code else trace
 
     def abandon(self) -> None:
         if self.tracer:
             self.tracer.detach()
         self.tracer = None
 
-    def replay(self, writes_weights: bool) -> tuple[Trace | None, str]:
-        """Trace the current step again. Returns the trace, or why there is none."""
-        replayer = self._run.replayer
+    def replay(self, slots: Sequence[int]) -> tuple[Trace | None, str]:
+        """Trace the current step again, to see why these gradients are not finite. Returns that, or why it cannot."""
         if self.obstacle:
             return None, self.obstacle
-        if replayer is None:
+        if self._run.replayer is None:
             return None, f"this loop cannot be replayed safely; {ALWAYS_HINT}"
-        reason = "the step writes to weights" if writes_weights else replayer.obstacle()
-        if reason or self._replays >= _MOST_REPLAYS:
-            return None, f"the batch was not replayed, as {reason or 'others have been'}; {ALWAYS_HINT}"
         self._replays += 1
-        self.abandon()
-        with leaving_no_mark(self._run.model, replayer.device), replayer.sandbox(), torch.enable_grad():
-            self.open()
-            try:
-                for loss in replayer.losses():
-                    loss.backward()
-            except Exception as error:  # the user's code need not be able to run twice
-                self.abandon()
-                return None, f"replaying the batch raised {type(error).__name__}; {ALWAYS_HINT}"
-            finally:
-                trace = self.close()
-        return trace, ""
+        try:
+            if self._replays > _MOST_REPLAYS:
+                raise NotReplayable(f"{_MOST_REPLAYS} earlier ones have been replayed")
+            return self._run.replayer.trace_nonfinite(self._inventory.tensors, slots, self._tracer_for_replay), ""
+        except NotReplayable as error:
+            reason = str(error)
+        except (Exception, SystemExit) as error:  # memory may be short, and the user's code need not run on a copy
+            reason = f"it raised {type(error).__name__}"
+        return None, f"a replay of the batch could not find the line, as {reason}; {ALWAYS_HINT}"
+
+    def _tracer_for_replay(self, tensors: Sequence[Tensor | None]) -> Tracer:
+        return Tracer(_StandInSubject(self, tensors), {}, thorough=True)
 
     # What the recorder asks about the run.
 
@@ -104,3 +116,26 @@ class Tracing:
 
     def saw_gradient_taken(self, tensors: list[Tensor]) -> None:
         self._audit.strays.mark_handled(tensors)
+
+    def detach_if_abandoned(self) -> None:
+        self._run.detach_if_abandoned()
+
+
+class _StandInSubject:
+    """What the recorder asks during a replay, none of which concerns the real step's audit."""
+
+    def __init__(self, real: Tracing, tensors: Sequence[Tensor | None]) -> None:
+        self.learns = real.learns
+        self._tensors = tensors
+
+    def watched(self) -> Sequence[Tensor | None]:
+        return self._tensors
+
+    def holds_unused_gradient(self, slot: int) -> bool:
+        return False
+
+    def saw_backward(self, losses: list[Tensor]) -> None: ...
+
+    def saw_gradient_taken(self, tensors: list[Tensor]) -> None: ...
+
+    def detach_if_abandoned(self) -> None: ...

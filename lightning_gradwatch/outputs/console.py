@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ..findings import Finding, Severity
 from ..naming import count
+from ..notices import printable
 from .sink import Sink
 from .status import Status
 
@@ -47,7 +48,7 @@ class Console(Sink):
             lines.append(f"  {finding.headline}" + (f" at {place.short}" if place else ""))
         if len(lines) > 1 and status.report:
             lines.append(f"  report: {status.report}")
-        _print("\n".join(lines))
+        _print("\n".join(map(printable, lines)))
 
 
 def _print(text: str) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import locale
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
+from ..notices import printable
 from ..options import Options
 from .sink import Sink
 from .status import Status
@@ -29,5 +32,14 @@ class CsvSink(LoggerSink):
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
         blanks = {} if self._declared else dict.fromkeys(status.all_keys())
+        self.logger.log_metrics(
+            {_writable(key): value for key, value in {**blanks, **values}.items()}, step=status.step
+        )
         self._declared = True
-        self.logger.log_metrics({**blanks, **values}, step=status.step)
+
+
+@lru_cache(maxsize=1 << 14)
+def _writable(key: str) -> str:
+    """The logger opens its file in the locale's encoding, and later, where a failure would end the run."""
+    encoding = locale.getpreferredencoding(False)
+    return printable(key).encode(encoding, "backslashreplace").decode(encoding)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy.typing as npt
 
 from ..measure.table import ParamTable
 from ..naming import NameTree, layer_groups, owner
+from ..notices import no_warnings
 from .timeline import NONE, NONFINITE, UNTRAINED, ZERO, Levels, Timeline
 
 HINT = "pictures need matplotlib: pip install matplotlib"
@@ -136,8 +136,8 @@ def _figure(width: float, height: float) -> Iterator[Any]:
     from matplotlib import style
     from matplotlib.figure import Figure
 
-    with style.context(["default", {"text.parse_math": False, "font.size": 9}]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a missing glyph is no reason to speak up
+    # A missing glyph is no reason to speak up. The lock that comes with that guards the style too, which is global.
+    with no_warnings(), style.context(["default", {"text.parse_math": False, "font.size": 9}]):
         yield Figure((width, height), dpi=110, layout="constrained")
 
 

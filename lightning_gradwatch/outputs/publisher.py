@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from ..catalogue import STATISTICS
 from ..findings import Severity, worst_first
 from ..ledger import Ledger
+from ..notices import warn
 from ..observe.base import Observer
 from ..options import Options
 from ..record import StepRecord
 from . import picture
+from .delivery import Delivery
 from .scalars import EPOCH_KEYS, EpochSummary, Statistics
 from .sink import Sink
 from .status import Status
@@ -26,7 +26,9 @@ _SECONDS_BETWEEN_PICTURES_OF_FAULTS = 30.0
 
 class Publisher:
     def __init__(self, options: Options, observer: Observer, ledger: Ledger, sinks: Sequence[Sink]) -> None:
-        self._options, self._observer, self._ledger, self._sinks = options, observer, ledger, list(sinks)
+        self._options, self._observer, self._ledger = options, observer, ledger
+        self._delivery = Delivery(sinks)
+        self.incomplete = False
         self._statistics = Statistics(options.detail, observer.table) if STATISTICS in options.jobs else None
         self._epoch = EpochSummary() if self._statistics else None
         self._timeline = Timeline()
@@ -35,7 +37,6 @@ class Publisher:
         self._last_norm = math.nan
         self._started, self._last_picture = time.monotonic(), -math.inf
         self._fault_to_draw = False
-        self._complaints: set[str] = set()
 
     def note(self, record: StepRecord) -> None:
         """Add a step to the history."""
@@ -48,29 +49,25 @@ class Publisher:
 
     def publish(self, step: int, *, log: bool, ends_epoch: bool, stranded: bool = False) -> None:
         status = self._status(step, stranded=stranded)
+        self._delivery.catch_up(status)
         self._send_scalars(status, log=log, ends_epoch=ends_epoch)
         self._send_findings(status)
         now = time.monotonic()
         overdue = log and now - max(self._started, self._last_picture) > _SECONDS_BETWEEN_PICTURES
         if overdue or (self._fault_to_draw and now - self._last_picture > _SECONDS_BETWEEN_PICTURES_OF_FAULTS):
-            self._send("pictures", status)
+            self._delivery.pictures(status)
             self._fault_to_draw, self._last_picture = False, time.monotonic()
-
-    def end_epoch(self, step: int) -> None:
-        self._take_norms(step)
-        if self._epoch and (summary := self._epoch.conclude()):
-            self._send("scalars", summary, self._status(step))
 
     def finish(self, step: int, *, failed: bool, stranded: bool) -> None:
         status = self._status(step, stranded=stranded)
         status.outcome = "failed" if failed else "finished"
+        self._delivery.catch_up(status)
         self._send_scalars(status, log=self._last_log != step, ends_epoch=True)
         self._send_findings(status)
-        self._send("pictures", status)
-        self._send("finish", status)
+        self._delivery.pictures(status)
+        self._delivery.finish(status)
         if status.lacks_picture and self._options.verbose:
-            warnings.warn(f"GradWatch: {picture.HINT}", stacklevel=1)
-        self._sinks = []
+            warn(f"GradWatch: {picture.HINT}")
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
         step, gauges = status.step, self._observer.gauges
@@ -92,7 +89,7 @@ class Publisher:
         if log:
             self._last_log = step
         if values:
-            self._send("scalars", values, status)
+            self._delivery.scalars(values, status)
 
     def _send_findings(self, status: Status) -> None:
         ledger = self._ledger
@@ -100,7 +97,7 @@ class Publisher:
             news = worst_first(case.finding for case in ledger.news)
             ledger.news, ledger.changed = [], set()
             self._fault_to_draw |= any(finding.severity is not Severity.NOTE for finding in news)
-            self._send("findings", news, status)
+            self._delivery.findings(news, status)
 
     def _flag_values(self, status: Status) -> dict[str, float]:
         return {
@@ -131,18 +128,6 @@ class Publisher:
             observer.gauges.figures,
             self._timeline,
             lambda: [*self._statistics.keys(), *EPOCH_KEYS] if self._statistics else [],
+            incomplete=self.incomplete,
             stranded=stranded,
         )
-
-    def _send(self, event: str, *args: Any) -> None:
-        for sink in list(self._sinks):
-            try:
-                getattr(sink, event)(*args)
-            except Exception as error:
-                self._sinks.remove(sink)
-                if sink.name not in self._complaints:
-                    self._complaints.add(sink.name)
-                    problem = f"{type(error).__name__}: {error}"
-                    warnings.warn(
-                        f"GradWatch cannot write to {sink.name}, and goes on without: {problem}", stacklevel=1
-                    )

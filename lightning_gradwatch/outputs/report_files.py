@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from fsspec.core import url_to_fs
@@ -15,9 +15,16 @@ from .status import Status
 
 
 class _ReportFile(Sink):
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self.name = folder
+    def __init__(self, folder: str | Callable[[], str]) -> None:
+        """Working out a logger's folder may need its server, so that waits for the first write."""
+        self._folder = folder
+        self.name = folder if isinstance(folder, str) else "the folder of the reports"
+
+    @property
+    def folder(self) -> str:
+        if not isinstance(self._folder, str):
+            self.name = self._folder = self._folder()
+        return self._folder
 
     def write(self, name: str, text: str) -> None:
         files, folder = url_to_fs(self.folder)

@@ -9,7 +9,7 @@ from .status import Status
 
 
 class Sink:
-    """An output overrides the events that it cares for. One that raises is dropped, with a warning."""
+    """An output overrides the events that it cares for. One that raises gives a warning, and is tried again later."""
 
     name = "an output"
 

@@ -36,6 +36,8 @@ class Status:
     """Where the HTML report has been written."""
     lacks_picture: bool = False
     """An output wanted one, and matplotlib is missing."""
+    incomplete: bool = False
+    """Some of the run could not be checked."""
     stranded: bool = False
     """The new findings cannot reach rank 0."""
 
@@ -44,16 +46,17 @@ class Status:
 
     @property
     def level(self) -> str:
-        return next(
-            (severity.value for severity in (Severity.ERROR, Severity.WARNING) if self.open(severity)), "healthy"
-        )
+        if self.open(Severity.ERROR):
+            return "error"
+        return "warning" if self.open(Severity.WARNING) or self.incomplete else "healthy"
 
     @property
     def verdict(self) -> str:
         """Such as "1 error and 2 warnings in 100 steps"."""
         faults = [count(len(found), s.value) for s in (Severity.ERROR, Severity.WARNING) if (found := self.open(s))]
         resolved = sum(f.resolved_at is not None and f.severity is not Severity.NOTE for f in self.findings)
-        state = " and ".join(faults) or ("no faults" if self.checks else "statistics taken")
+        all_clear = "no faults" if self.checks else "statistics taken"
+        state = " and ".join(faults) or ("incomplete checks" if self.incomplete else all_clear)
         return f"{state} in {count(self.watched_steps, 'step')}" + f", {resolved} resolved" * bool(resolved)
 
     @cached_property

@@ -17,9 +17,9 @@ class TensorBoardSink(LoggerSink):
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
         writer = self.logger.experiment
         if not self._laid_out:
-            self._laid_out = True
             writer.add_custom_scalars(self._layout(status))
             self.findings([], status)
+            self._laid_out = True
         nonfinite = {}
         for name, histogram in status.histograms.items():
             nonfinite[f"gradwatch/nonfinite/{name}"] = histogram.nonfinite

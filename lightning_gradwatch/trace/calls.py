@@ -25,6 +25,7 @@ IMPORTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "full", "sc
 RANDOM = ("rand", "normal", "uniform", "bernoulli")
 
 _VIEW_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
+_NOT_IN_PLACE = frozenset({"__int__", "__index__", "__invert__", "__iter__"})
 _SHAPED_LIKE_OTHER = frozenset({"type_as", "expand_as", "view_as", "reshape_as", "to"})
 _REPLACING = frozenset({"copy_", "fill_", "zero_", "set_", "normal_", "uniform_", "bernoulli_", "random_", "data="})
 
@@ -84,4 +85,6 @@ def covers_all(index: Any) -> bool:
 
 
 def looks_like_write(name: str) -> bool:
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name not in _NOT_IN_PLACE)
     return name.endswith(("_", "="))

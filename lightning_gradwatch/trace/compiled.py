@@ -5,12 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from .frames import is_users
+
+_LONGEST_CONTAINER = 256
+"""A longer one holds data. What this search misses, the tracer notices when it runs."""
 
 
 def runs_compiled_code(model: nn.Module, callers: Iterable[Any] = ()) -> bool:
@@ -19,7 +23,7 @@ def runs_compiled_code(model: nn.Module, callers: Iterable[Any] = ()) -> bool:
     if any(vars(module).get("_compiled_call_impl") or vars(module).get("_compiler_ctx") for module in modules):
         return True
     waiting: list[Any] = [*callers, *{type(module) for module in modules}]
-    waiting += [value for module in modules for value in vars(module).values() if callable(value)]
+    waiting += [value for module in modules for value in vars(module).values()]
     waiting += [module for module in modules if _is_compiled(module)]
     seen: dict[int, Any] = {}
     while waiting:
@@ -45,6 +49,12 @@ def _referents(value: Any) -> Iterator[Any]:
         for base in value.__mro__:
             if not base.__module__.startswith(("torch.", "builtins", "lightning.", "pytorch_lightning.")):
                 yield from vars(base).values()
+    elif type(value) in (list, tuple, dict) and len(value) <= _LONGEST_CONTAINER:
+        yield from filter(callable, value.values() if type(value) is dict else value)
+    elif isinstance(value, nn.Module):
+        yield from value._modules.values()
+    elif isinstance(value, partial):
+        yield value.func
     elif inspect.ismethod(value) or isinstance(value, (staticmethod, classmethod)):
         yield value.__func__
     elif isinstance(value, FunctionType):

@@ -63,7 +63,7 @@ def exports_behind(trace: Trace) -> dict[int, int]:
 def _feeds(trace: Trace, at: int, op: Op, recent: list[int]) -> bool:
     export = trace.ops[at]
     if export.numbers:
-        same_line = [trace.ops[i].numbers[0] for i in recent if trace.ops[i].where == export.where]
+        same_line = [number for i in recent if trace.ops[i].where == export.where for number in trace.ops[i].numbers]
         given = [number for number in op.numbers if isinstance(number, float) and not _is_round(number)]
         for value in (export.numbers[0], sum(same_line), sum(same_line) / len(same_line)):
             if value and any(_is_round(number / value) or _is_round(value / number) for number in given):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +29,18 @@ class _Storage:
 class Dataflow:
     """Knows which operation made each tensor."""
 
-    def __init__(self, trace: Trace, tensors: Sequence[Tensor | None], learns: Callable[[int], bool]) -> None:
+    def __init__(
+        self, trace: Trace, tensors: Sequence[Tensor | None], learns: Callable[[int], bool], extents: Extents
+    ) -> None:
         self.ops = trace.ops
-        self.extents = Extents()
+        self.extents = extents
+        self.measuring = False
+        """Values are read only during a batch."""
+        self.made_unseen: set[int] = set()
+        """The ids of what calls that were not recorded have returned. An older tensor can have none of them."""
+        self.state: Collection[int] = ()
+        """In a replay, the ids of the tensors that the module holds."""
+        self._unmeasured: set[int] = set()
         self._trace, self._reads, self._first_node = trace, trace.reads, next_node()
         self._tensors = list(tensors)
         self._learns = learns
@@ -59,6 +68,8 @@ class Dataflow:
             op.sources |= source.sources
             origin = None if origin is None or source.origin is None else origin | source.origin
         op.origin = origin if origin is not None and len(origin) <= _MOST_ORIGINS else None
+        if not self.measuring:
+            self._unmeasured.add(len(self.ops))
         self.ops.append(op)
         return len(self.ops) - 1
 
@@ -92,6 +103,20 @@ class Dataflow:
 
     def value_of(self, tensor: Tensor) -> int:
         """The operation whose result this tensor now holds."""
+        index = self._maker_of(tensor)
+        if self.measuring and index in self._unmeasured:  # made before the batch, as by the data loader
+            self._unmeasured.remove(index)
+            self.extents.measure(self.ops[index].extent, [tensor])
+        return index
+
+    def is_watched(self, tensor: Tensor) -> bool:
+        """Whether a tensor is a watched one or shares its storage. It keeps no note of any other."""
+        if id(tensor) in self._slots:
+            return True
+        known = self._storages.get(tensor.untyped_storage()._cdata) if _has_storage(tensor) else None
+        return known is not None and bool(known.slots)
+
+    def _maker_of(self, tensor: Tensor) -> int:
         if (slot := self.slot_of(tensor)) >= 0:
             return self._parameter(slot, tensor)
         storage = self._storage(tensor)
@@ -147,6 +172,8 @@ class Dataflow:
             if tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= self._first_node:
                 self._trace.complete = False  # computed in this step, but out of sight, as in TorchScript
             op = self._describe(Op(OUTSIDE, sources=Source.OUTSIDE.value), tensor)
+            op.origin = None if id(tensor) in self.made_unseen else op.origin
+            op.is_state = id(tensor) in self.state
             op.imported = storage is not None and tensor.is_cpu and not tensor.untyped_storage().resizable()
             return self.add(op)
         maker = self.ops[inputs[0]]
@@ -174,16 +201,21 @@ class Dataflow:
         op.inputs, op.live = inputs, tensor.requires_grad
         if is_ordinary(tensor):
             op.shape, op.floating = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
-            self.extents.measure(op.extent, [tensor])
+            if self.measuring:
+                self.extents.measure(op.extent, [tensor])
         return op
 
     def _storage(self, tensor: Tensor) -> _Storage | None:
-        if not is_ordinary(tensor) or tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
+        if not _has_storage(tensor):
             return None
         storage = tensor.untyped_storage()
         if storage._cdata not in self._storages:
             self._storages[storage._cdata] = _Storage(StorageWeakRef(storage))
         return self._storages[storage._cdata]
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return is_ordinary(tensor) and tensor.layout is torch.strided and torch._C._has_storage(tensor)
 
 
 def next_node() -> int:

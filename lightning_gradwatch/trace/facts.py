@@ -48,6 +48,8 @@ class Extent:
     high: float = 0.0
     filled: float = 0.0
     known: bool = False
+    sampled: bool = False
+    """Only part of the tensor was read."""
 
     @property
     def size(self) -> float:
@@ -91,6 +93,8 @@ class Op:
     imported: bool = False
     """The result was made from Python or NumPy values."""
     floating: bool = True
+    is_state: bool = False
+    """In a replay: a value that the module holds, which the first run of the step may have changed."""
     grad_off: Where | None = None
     """Where gradients were switched off, if they were."""
     sealed: Where | None = None
@@ -161,8 +165,6 @@ class Write:
     """A side effect of an operation that does not look like a write."""
     guarded: bool
     """Made with gradients off or through `.data`, as deliberate updates are."""
-    in_batch: bool
-    """Made between the start of the batch and the step, where a replay would make it again."""
 
 
 @dataclass(frozen=True, slots=True)

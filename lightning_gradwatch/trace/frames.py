@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import linecache
+import inspect
 import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..findings import Location
+from .sources import source_line
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -58,12 +60,36 @@ def _owner(path: str) -> _Owner:
 
 
 def is_users(code: CodeType) -> bool:
-    return _owner(code.co_filename) is _Owner.USER
+    return is_users_file(code.co_filename)
 
 
-@lru_cache(maxsize=4096)
-def _location(path: str, line: int, function: str) -> Location:
-    return Location(path, line, function, linecache.getline(path, line).strip())
+def is_users_file(path: str) -> bool:
+    return _owner(path) is _Owner.USER
+
+
+def is_torchs(func: Callable[..., Any]) -> bool:
+    """Whether a function that a mode was handed is part of torch, and no custom operator or extension."""
+    if code := getattr(func, "__code__", None):
+        wrapped = getattr(inspect.unwrap(func), "__code__", code)
+        return code.co_filename.startswith(_TORCH) and wrapped.co_filename.startswith(_TORCH)
+    home = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
+    return home in ("torch", "torch._ops.aten") or home.startswith("torch._C")
+
+
+_MOST_LOCATIONS = 4096
+_locations: dict[tuple[int, int], tuple[CodeType, Location]] = {}
+"""By the identity of the code, which a reload changes. Holding the code keeps that identity from being reused."""
+
+
+def _location(code: CodeType, line: int) -> Location:
+    if (known := _locations.get((id(code), line))) is None:
+        if len(_locations) >= _MOST_LOCATIONS:
+            _locations.clear()
+        known = _locations[id(code), line] = (
+            code,
+            Location(code.co_filename, line, code.co_name, source_line(code, line)),
+        )
+    return known[1]
 
 
 def here(frame: FrameType | None = None) -> Where:
@@ -77,7 +103,7 @@ def here(frame: FrameType | None = None) -> Where:
             break
         generated = code.co_filename == "<string>" and code.co_name == "__init__"
         if owner in (_Owner.LIBRARY, _Owner.USER) and not generated:
-            place = _location(code.co_filename, frame.f_lineno, code.co_name)
+            place = _location(code, frame.f_lineno or code.co_firstlineno)
             location = location or place
             if owner is _Owner.USER:
                 return Where(location, place, via)
@@ -112,5 +138,5 @@ def grad_mode_switch() -> Where:
     code = getattr(frame.f_locals.get("func"), "__code__", None) if frame else None
     if code is None or _owner(code.co_filename) not in (_Owner.LIBRARY, _Owner.USER):
         return where
-    decorator = _location(code.co_filename, code.co_firstlineno, code.co_name)
+    decorator = _location(code, code.co_firstlineno)
     return Where(decorator, decorator if is_users(code) else where.user_location)

@@ -85,20 +85,20 @@ def recording(
     roots: Iterable[Tensor],
     op_of: Callable[[Any], int],
     slot_of: Callable[[Tensor], int],
+    extents: Extents,
     on_error: Callable[[Exception], None],
 ) -> Iterator[None]:
     """Fill `backward` with what flows through the graph while the block runs."""
     graph = ordered_nodes(roots)
     position = {node: index for index, node in enumerate(graph)}
     backward.nodes = nodes = [Node(node.name()) for node in graph]
-    extents = Extents()
 
     def observe(record: Node, sent_at: list[int], sent: Any, got: Any) -> None:
         try:
             with torch.no_grad():
-                extents.measure(record.got, got, count=True)
+                extents.measure(record.got, got, computed=True, count=True)
                 for (target, extent), index in zip(record.edges, sent_at, strict=True):
-                    extents.measure(extent, [sent[index]], count=nodes[target].slot < 0)
+                    extents.measure(extent, [sent[index]], computed=True, count=nodes[target].slot < 0)
         except Exception as error:
             on_error(error)
 
@@ -120,4 +120,3 @@ def recording(
     finally:
         for handle in handles:
             handle.remove()
-    extents.fetch()

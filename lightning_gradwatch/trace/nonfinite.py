@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from .facts import OUTSIDE, PARAMETER, Op, Pass, Trace
@@ -13,6 +13,8 @@ from .facts import OUTSIDE, PARAMETER, Op, Pass, Trace
 class Stage(Enum):
     INPUT = auto()
     """The operation was handed data that was not finite."""
+    INPUT_OR_FORWARD = auto()
+    """Its result is not finite, and its data was too large to be read whole."""
     FORWARD = auto()
     BACKWARD = auto()
 
@@ -22,6 +24,8 @@ class Origin:
     stage: Stage
     op: Op
     nan: bool
+    from_state: bool = False
+    """The bad input is a tensor that the module holds."""
 
 
 def first_nonfinite(trace: Trace, slots: Iterable[int]) -> Origin | None:
@@ -41,19 +45,23 @@ def _behind(trace: Trace, backward: Pass, index: int) -> Origin | None:
     op = trace.op_of(nodes[index])
     if op is None or nan is None:
         return None
-    return _in_forward(trace.ops, op) or Origin(Stage.BACKWARD, op, nan)
+    origin = _in_forward(trace.ops, op) or Origin(Stage.BACKWARD, op, nan)
+    inputs = (trace.ops[index] for index in origin.op.inputs)
+    if origin.stage is Stage.FORWARD and any(source.name == OUTSIDE and source.extent.sampled for source in inputs):
+        return replace(origin, stage=Stage.INPUT_OR_FORWARD)
+    return origin
 
 
 def _in_forward(ops: list[Op], op: Op) -> Origin | None:
     """Follow bad values back from the operation whose backward first gave one."""
     origin = None if op.extent.finite else Origin(Stage.FORWARD, op, op.extent.has_nan)
-    while spoiled := [ops[index] for index in op.inputs if not ops[index].extent.finite]:
+    while spoiled := _spoiled_inputs(ops, op):
         source = next((source for source in spoiled if source.extent.has_nan), spoiled[0])
         if source.name == PARAMETER:
             break
         if source.name == OUTSIDE or not source.where.location:  # or prepared by the data loader
             if source.extent.has_nan or origin is None or not origin.nan:
-                return Origin(Stage.INPUT, op, source.extent.has_nan)
+                return Origin(Stage.INPUT, op, source.extent.has_nan, source.is_state)
             break
         if not source.extent.has_nan and _is_deliberate(ops, source):
             break
@@ -61,10 +69,23 @@ def _in_forward(ops: list[Op], op: Op) -> Origin | None:
     return origin
 
 
+def _spoiled_inputs(ops: list[Op], op: Op) -> list[Op]:
+    """The inputs that are not finite. A sample can miss a NaN, so a view or a write stands for its own inputs."""
+    spoiled, waiting, seen = [], list(op.inputs), set(op.inputs)
+    for index in waiting:
+        source = ops[index]
+        if not source.extent.finite:
+            spoiled.append(source)
+        elif source.extent.sampled:
+            waiting += [behind for behind in source.inputs if behind not in seen]
+            seen.update(source.inputs)
+    return sorted(spoiled, key=lambda source: source.is_state)
+
+
 def _is_deliberate(ops: list[Op], op: Op) -> bool:
     """Whether an infinity was typed in, as for a mask. The fault then lies with what turned it into NaN."""
     while all(map(math.isfinite, op.numbers)):
-        spoiled = [ops[index] for index in op.inputs if not ops[index].extent.finite]
+        spoiled = _spoiled_inputs(ops, op)
         if not spoiled:
             return False
         op = spoiled[0]

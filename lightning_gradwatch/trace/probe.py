@@ -1,64 +1,102 @@
-"""Tests whether an operation's derivative is zero for every input, by running it on random ones."""
+"""Tests whether an operation's derivative is zero for every input, by running it on small random ones."""
 
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..notices import no_warnings
 from .calls import leaves_of, map_leaves, tensors_in
 from .facts import Op, Operand
+from .frames import is_torchs
 
-_LARGE = 1 << 18
+_LARGEST_OPERAND = 1 << 16
+_LARGEST_RESULT = 1 << 20
 _NOISE = 1e-11
+_PLAIN_ARGUMENTS = (
+    *(Operand, bool, int, float, complex, str, slice, type(None), type(Ellipsis)),
+    *(torch.dtype, torch.layout, torch.memory_format),
+)
 
 
 def always_flat(op: Op, inputs: Collection[int], tolerance: float = _NOISE) -> bool:
-    """Whether `op` passes nothing back to these inputs, whatever the values. Only torch's own function is run."""
-    if op.call is None or not inputs:
+    """Whether `op` passes nothing back to these inputs, whatever the values. Only torch's own functions are run."""
+    call = _small_call(op) if inputs else None
+    if call is None:
         return False
-    operands = [leaf for leaf in leaves_of(op.call[1:]) if isinstance(leaf, Operand)]
     # Values near the operation's own numbers find the window of a clamp, however narrow or far out.
     trials = [(0.5, 0.5), (0.0, 1.0), (0.0, 30.0)]
     trials += [(number, 0.01 * abs(number) + 1e-9) for number in op.numbers if math.isfinite(number)]
-    if all(math.prod(operand.shape) < _LARGE for operand in operands):
-        trials += [(sign * 4.0**power, 4.0**power / 2) for power in range(-3, 6) for sign in (1, -1)]
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.default_generator.manual_seed(0)
-        slopes = (_slope(op, inputs, centre, spread) for centre, spread in trials)
-        ran = False
-        for slope in slopes:
-            if slope > tolerance:
-                return False
-            ran |= not math.isnan(slope)
-    return ran
+    trials += [(sign * 4.0**power, 4.0**power / 2) for power in range(-3, 6) for sign in (1, -1)]
+    generator, random_state = torch.Generator().manual_seed(0), torch.get_rng_state()
+    try:
+        with torch._C.DisableTorchFunction(), torch.enable_grad(), no_warnings():
+            ran = False
+            for centre, spread in trials:
+                slope = _slope(call, inputs, centre, spread, generator)
+                if slope > tolerance:
+                    return False
+                ran |= not math.isnan(slope)
+            return ran
+    finally:
+        if not torch.equal(random_state, torch.get_rng_state()):  # the operation draws numbers, as dropout does
+            torch.set_rng_state(random_state)
 
 
-def _slope(op: Op, inputs: Collection[int], centre: float, spread: float) -> float:
-    assert op.call is not None
+def _small_call(op: Op) -> tuple[Callable[..., Any], Any, Any] | None:
+    """The recorded call with operands of bounded size, or None if it could run anything but torch's own code."""
+    if op.call is None:
+        return None
     func, args, kwargs = op.call
+    given = list(leaves_of((args, kwargs)))
+    # A callable argument is the user's code, a generator is the user's state, and a device may have its own.
+    if not is_torchs(func) or not all(isinstance(value, _PLAIN_ARGUMENTS) for value in given):
+        return None
+    shapes = [value.shape for value in given if isinstance(value, Operand)]
+    largest = max(map(math.prod, shapes), default=0)
+    if op.numel > max(_LARGEST_RESULT, largest):
+        return None
+    if largest <= _LARGEST_OPERAND:
+        return op.call
+    # Only elementwise work is the same at any size.
+    if op.shape not in shapes or any(isinstance(value, slice) for value in given):
+        return None
+    longest = max(2, int(_LARGEST_OPERAND ** (1 / max(map(len, shapes)))))
+
+    def shrink(operand: Operand) -> Operand:
+        return replace(operand, shape=tuple(min(size, longest) for size in operand.shape))
+
+    return func, map_leaves(args, Operand, shrink), map_leaves(kwargs, Operand, shrink)
+
+
+def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, generator: torch.Generator) -> float:
+    func, args, kwargs = call
     made: dict[Operand, Tensor] = {}
+
+    def uniform(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return 2 * torch.rand(shape, dtype=dtype, device="cpu", generator=generator) - 1
 
     def make(operand: Operand) -> Tensor:
         if operand.dtype is torch.bool:
-            return torch.rand(operand.shape, device="cpu") < 0.5
+            return uniform(operand.shape, torch.float32) < 0
         if not (operand.dtype.is_floating_point or operand.dtype.is_complex):
             return torch.zeros(operand.shape, dtype=operand.dtype, device="cpu")
         if operand not in made:  # the same value twice, as in `x - x`, stays the same
             dtype = torch.complex128 if operand.dtype.is_complex else torch.float64
-            values = centre + spread * (2 * torch.rand(operand.shape, dtype=dtype, device="cpu") - 1)
-            made[operand] = values.requires_grad_(operand.op in inputs)
+            made[operand] = (centre + spread * uniform(operand.shape, dtype)).requires_grad_(operand.op in inputs)
         return made[operand].clone()
 
     try:
         results = tensors_in(func(*map_leaves(args, Operand, make), **map_leaves(kwargs, Operand, make)))
         results = [result for result in results if result.requires_grad]
         wanted = [tensor for tensor in made.values() if tensor.requires_grad]
-        slopes = torch.autograd.grad(results, wanted, [torch.randn_like(r) for r in results], allow_unused=True)
+        directions = [uniform(result.shape, result.dtype) for result in results]
+        slopes = torch.autograd.grad(results, wanted, directions, allow_unused=True)
         return max((float(slope.abs().max()) for slope in slopes if slope is not None), default=0.0)
     except Exception:  # values outside the operation's domain prove nothing
         return math.nan

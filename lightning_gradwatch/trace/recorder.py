@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -12,9 +12,15 @@ from torch import Tensor
 
 from . import calls, frames, graph
 from .dataflow import Dataflow, next_node
-from .extents import is_ordinary
+from .extents import Extents, is_ordinary
 from .facts import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write, is_bound
 from .frames import NOWHERE, Where
+
+_MOST_OPS = 400_000
+_MOST_OPS_WITHOUT_GRAPH = 20_000
+"""More than any frozen model needs, and fewer than a validation or sampling loop makes."""
+_OPS_BETWEEN_BATCHES, _MORE_FOR_EACH_TENSOR = 500, 8
+"""Enough to see how the values that are written to the weights were computed."""
 
 
 class Subject(Protocol):
@@ -25,6 +31,7 @@ class Subject(Protocol):
     def holds_unused_gradient(self, slot: int) -> bool: ...
     def saw_backward(self, losses: list[Tensor]) -> None: ...
     def saw_gradient_taken(self, tensors: list[Tensor]) -> None: ...
+    def detach_if_abandoned(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -43,12 +50,40 @@ class Call:
 
 
 class Recorder:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, *, thorough: bool) -> None:
         self.trace = Trace()
-        self.flow = Dataflow(self.trace, subject.watched(), subject.learns)
+        self.flow = Dataflow(self.trace, subject.watched(), subject.learns, Extents(thorough=thorough))
         self.in_batch = False
         self._subject = subject
         self._grad_off: Where | None = None
+        self._most_ops = _OPS_BETWEEN_BATCHES + _MORE_FOR_EACH_TENSOR * len(subject.watched())
+        self._ops_without_graph = 0
+
+    def batch_starts(self) -> None:
+        self.in_batch = self.flow.measuring = True
+        self._most_ops, self._ops_without_graph = len(self.trace.ops) + _MOST_OPS, 0
+
+    def lost_sight(self) -> None:
+        """Some call is left out. Between batches that says nothing about the step."""
+        if self.in_batch:
+            self.trace.complete = False
+
+    def follows(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a call is recorded. Once there are too many, only those that may write to a watched tensor are."""
+        without_graph = not torch.is_grad_enabled()
+        self._ops_without_graph += without_graph
+        enough_without_graph = without_graph and self._ops_without_graph > _MOST_OPS_WITHOUT_GRAPH
+        if name == "_set_grad_enabled" or (len(self.trace.ops) < self._most_ops and not enough_without_graph):
+            return True
+        self.lost_sight()
+        if "out" in kwargs:
+            targets = kwargs["out"]
+        elif calls.looks_like_write(name) or name in ("data", "detach"):
+            targets = args[:1] or kwargs  # `torch.nn.init` passes its tensor by keyword
+        else:
+            return False
+        with torch._C.DisableTorchFunction():
+            return any(map(self.flow.is_watched, calls.tensors_in(targets)))
 
     def before(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         if name == "_set_grad_enabled":
@@ -100,9 +135,8 @@ class Recorder:
         roots = calls.tensors_in(losses)
         self._subject.saw_backward(roots)
         self.trace.passes.append(Pass(tuple(map(self.flow.value_of, roots))))
-        with ExitStack() as stack:
-            flow = self.flow
-            stack.enter_context(graph.recording(self.trace.passes[-1], roots, flow.op_of_node, flow.slot_of, on_error))
+        flow = self.flow
+        with graph.recording(self.trace.passes[-1], roots, flow.op_of_node, flow.slot_of, flow.extents, on_error):
             yield
 
     def loss_without_graph(self, loss: Tensor) -> None:
@@ -154,8 +188,8 @@ class Recorder:
     def _describe(self, op: Op, call: Call, results: list[Tensor]) -> None:
         if is_ordinary(results[0]):
             op.shape, op.floating = tuple(results[0].shape), results[0].is_floating_point() or results[0].is_complex()
-        if "empty" not in call.name:  # uninitialised memory may hold anything
-            self.flow.extents.measure(op.extent, results[:4])
+        if self.in_batch and "empty" not in call.name:  # uninitialised memory may hold anything
+            self.flow.extents.measure(op.extent, results[:4], computed=_is_computed(call, results[0]))
         if op.live and all(map(is_ordinary, call.tensors)):
 
             def operand(tensor: Tensor) -> Operand:
@@ -202,7 +236,6 @@ class Recorder:
                 onto_itself=onto_itself,
                 hidden=not calls.looks_like_write(call.name) and "out" not in call.kwargs,
                 guarded=op.grad_off is not None or call.name == "data=" or self._through_data(previous),
-                in_batch=self.in_batch and not self.trace.pass_of,
             )
             self.trace.writes.setdefault(slot, []).append(write)
 
@@ -227,6 +260,14 @@ _METADATA = frozenset(
         *("__repr__", "__format__", "register_hook", "retain_grad", "_has_compatible_shallow_copy_type"),
     }
 )
+
+
+def _is_computed(call: Call, result: Tensor) -> bool:
+    """Whether the call has worked out all of this result from other tensors, so that reading it costs no more."""
+    if any(result is tensor for tensor in call.tensors):  # written in place, perhaps only in part
+        return result.grad_fn is not None and call.name != "__setitem__" and calls.looks_like_write(call.name)
+    shares_memory = result._is_view() or call.name in ("data", "detach") or not is_ordinary(result)
+    return bool(call.values) and not shares_memory and not any(_same_memory(result, t) for t in call.tensors[:1])
 
 
 def _version(tensor: Tensor) -> int:

@@ -8,42 +8,47 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
+from ..compat import dynamo, hooks, modes
 from . import calls
 from .facts import Trace
-from .recorder import Recorder, Subject
+from .recorder import Call, Recorder, Subject
 
-_MOST_OPS = 400_000
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
-_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _open: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
-class Tracer(TorchFunctionMode):
-    """Records from construction until `close`. A fault of its own ends the recording, never the user's call."""
+class Tracer(modes.InvisibleMode):
+    """Records from `start` until `close`. A fault of its own ends the recording, never the user's call."""
 
-    def __init__(self, subject: Subject, slots_of_module: Mapping[int, Sequence[int]]) -> None:
+    def __init__(self, subject: Subject, slots_of_module: Mapping[int, Sequence[int]], *, thorough: bool = False):
+        """A `thorough` tracer reads large inputs whole, to find a single NaN in them."""
         super().__init__()
-        self.recorder = Recorder(subject)
+        self.recorder = Recorder(subject, thorough=thorough)
         self.paused = False
         self.error: Exception | None = None
+        self.met_compiled_code = False
+        self._subject = subject
         self._slots_of_module = slots_of_module
         self._thread = threading.get_ident()
         self._closed = self._must_return = False
-        self._aside_for: nn.Module | None = None
-        self._hooks = [
-            register_module_forward_pre_hook(self._module_starts),
-            register_module_forward_hook(self._module_ends, always_call=True),
-        ]
+        self._hiding_from: CodeType | None = None
+
+    def start(self) -> None:
+        """Begin between two batches, where only writes to the watched tensors are of interest."""
         _open.add(self)
-        self._enter_stack()
+        dynamo.listen(self, self._compiled_code_starts)
+        self.enter_stack()
+
+    def batch_starts(self) -> None:
+        if not self.recorder.in_batch and not self._closed:
+            self.recorder.batch_starts()
+            hooks.BEFORE_FORWARD.add(self._module_starts)
 
     def close(self) -> Trace:
         self.detach()
@@ -53,9 +58,10 @@ class Tracer(TorchFunctionMode):
 
     def detach(self) -> None:
         self._closed = True
-        for hook in self._hooks:
-            hook.remove()
-        self._leave_stack()
+        self.leave_stack()
+        hooks.BEFORE_FORWARD.remove(self._module_starts)
+        dynamo.stop_listening(self, self._compiled_code_starts)
+        modes.HIDE_MODES.release(self)
         _open.discard(self)
 
     def pause(self) -> bool:
@@ -63,20 +69,29 @@ class Tracer(TorchFunctionMode):
         if self.paused:
             return False
         # Inside a backward pass torch has already taken the mode off the stack, and will put it back.
-        self.paused, self._must_return = True, self._leave_stack()
+        self.paused, self._must_return = True, self.leave_stack()
         return True
 
     def resume(self) -> None:
         if self.paused and not self._closed:
             self.paused = False
             if self._must_return:
-                self._enter_stack()
+                self.enter_stack()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        name = calls.name_of(func) if self._recording() else None
+        name = None
+        try:
+            caller = sys._getframe(1)
+            kwargs = modes.complete_arguments(func, args, kwargs, caller)
+            self._keep_fast_paths(caller)
+            name = calls.name_of(func) if self._recording() else None
+            if name is not None and not self.recorder.follows(name, args, kwargs):
+                name = _SKIPPED
+        except Exception as error:
+            self.error = self.error or error
         if name is None:
             return func(*args, **kwargs)
         if func in _BACKWARD:
@@ -85,7 +100,12 @@ class Tracer(TorchFunctionMode):
                 result = func(*args, **kwargs)
                 self._guarded(stack.close)
             return result
-        call = self._guarded(self.recorder.before, name, func, args, kwargs)
+        if name is _SKIPPED:
+            result = func(*args, **kwargs)
+            if not args or result is not args[0]:
+                self.recorder.flow.made_unseen.add(id(result))
+            return result
+        call: Call | None = self._guarded(self.recorder.before, name, func, args, kwargs)
         result = func(*args, **kwargs)
         if call is not None:
             self._guarded(self.recorder.after, call, result)
@@ -94,11 +114,25 @@ class Tracer(TorchFunctionMode):
     def _recording(self) -> bool:
         if self.paused or self._closed or self.error or threading.get_ident() != self._thread:
             return False
-        # Tensors inside `vmap` and its kin must not escape it, so they cannot be measured.
-        if len(self.recorder.trace.ops) > _MOST_OPS or torch._C._functorch.peek_interpreter_stack() is not None:
-            self.recorder.trace.complete = False
+        # Tensors inside `vmap` and its kin must not escape it, and `torch.jit.trace` would record our measurements.
+        if torch._C._functorch.peek_interpreter_stack() is not None or torch._C._is_tracing():
+            self.recorder.lost_sight()
             return False
         return True
+
+    def _keep_fast_paths(self, caller: FrameType) -> None:
+        """Hide from code that would avoid its fused kernels under a mode, for as long as that code runs."""
+        if modes.asks_for_modes(caller.f_code):
+            if self._hiding_from is None and not self._closed:
+                self._hiding_from = caller.f_code
+                modes.HIDE_MODES.hold(self)
+        elif self._hiding_from is not None:
+            frame: FrameType | None = caller
+            while frame is not None and frame.f_code is not self._hiding_from:
+                frame = frame.f_back
+            if frame is None:
+                self._hiding_from = None
+                modes.HIDE_MODES.release(self)
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -112,42 +146,18 @@ class Tracer(TorchFunctionMode):
         self.error = self.error or error
 
     def _module_starts(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return
         if not self.paused:
             self.recorder.trace.called.update(self._slots_of_module.get(id(module), ()))
-        if self._aside_for is None and isinstance(module, _FAST_PATHS) and not module.training:
-            # Any mode switches these modules' inference kernels off, which changes their output.
-            with torch._C.DisableTorchFunction():
-                learning = torch.is_grad_enabled() and any(param.requires_grad for param in module.parameters())
-            if not learning and self._leave_stack():
-                self._aside_for = module
+        self._guarded(self._subject.detach_if_abandoned)
 
-    def _module_ends(self, module: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or module is not self._aside_for:
-            return
-        self._aside_for = None
-        if self._recording() and sys.exc_info()[0] is None:
-            inputs = (args, list(module.parameters()))
-            if call := self._guarded(self.recorder.before, type(module).__name__, module, inputs, {}):
-                self._guarded(self.recorder.after, call, output)
-        if not self._closed and not self.paused:
-            self._enter_stack()
+    def _compiled_code_starts(self) -> None:
+        """A mode or a global hook would make it compile again. The trace is lost, as it would have a hole."""
+        if not self.paused:
+            self.met_compiled_code = True
+            self._guarded(self.detach)
 
-    def _enter_stack(self) -> None:
-        """Go below other people's modes, each of which pops whatever is on top when it ends."""
-        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
-        modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), self)  # that one insists on the bottom
-        for mode in modes:
-            torch._C._push_on_torch_function_stack(mode)
 
-    def _leave_stack(self) -> bool:
-        """Take this mode off the stack, wherever it lies among other people's."""
-        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-        for mode in reversed(modes):
-            if mode is not self:
-                torch._C._push_on_torch_function_stack(mode)
-        return any(mode is self for mode in modes)
+_SKIPPED = "<skipped>"
 
 
 def _detach_all() -> None:

@@ -1,0 +1,1 @@
+"""The private APIs of torch and Lightning that this package relies on."""

@@ -1,0 +1,25 @@
+"""What DistributedDataParallel and the process group know and do not publish."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def reduction_is_unfinished(ddp: DistributedDataParallel) -> bool:
+    """Whether DDP still waits for a gradient. If it does on one rank, it has finished on none, and will fail."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def allows_uneven_inputs(ddp: DistributedDataParallel) -> bool:
+    """Whether it runs under `Join`, where a rank that is out of data takes part in DDP's collectives only."""
+    return bool(ddp._join_config.enable)
+
+
+def default_store() -> torch._C._distributed_c10d.Store:
+    return dist.distributed_c10d._get_default_store()

@@ -1,0 +1,100 @@
+"""Process-wide hooks and patches, shared by all the watchers of a process and there only while one needs them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_modules
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+Listener = Callable[..., Any]
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not exist in a data loader's worker
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class SharedHook:
+    """One entry in a global registry of torch, which calls the listeners of the calling thread.
+
+    torch iterates over its registries without a lock, so an entry for each watcher would crash fits in other threads.
+    """
+
+    def __init__(self, register: Callable[[Listener], RemovableHandle]) -> None:
+        self._register = register
+        self._handle: RemovableHandle | None = None
+        self._listeners: tuple[tuple[int, Listener], ...] = ()
+
+    def add(self, listener: Listener, *, in_compiled_code: bool = False) -> None:
+        """A hook that may fire `in_compiled_code` is hidden from `torch.compile`, at a small cost for each call."""
+        with _lock:
+            self._listeners += ((threading.get_ident(), listener),)
+            self._handle = self._handle or self._register(self._dispatch)
+            if in_compiled_code:
+                registry: Any = self._handle.hooks_dict_ref()
+                registry[self._handle.id] = torch.compiler.disable(self._dispatch)
+
+    def remove(self, listener: Listener) -> None:
+        with _lock:
+            self._listeners = tuple(entry for entry in self._listeners if entry[1] != listener)
+            if self._handle and not self._listeners:
+                self._handle.remove()
+                self._handle = None
+
+    def _dispatch(self, *args: Any) -> Any:
+        thread, result = threading.get_ident(), None
+        for owner, listener in self._listeners:
+            if owner == thread and (changed := listener(*args)) is not None:
+                # Only the hook before an optimizer's step returns anything: new arguments for that step.
+                result, args = changed, (args[0], *changed)
+        return result
+
+
+class _ModuleCallHook(SharedHook):
+    """Fires before every module's `forward`, so code that another thread compiles must see nothing in it."""
+
+    def _dispatch(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            super()._dispatch(*args)
+
+
+BEFORE_STEP = SharedHook(register_optimizer_step_pre_hook)
+AFTER_STEP = SharedHook(register_optimizer_step_post_hook)
+BEFORE_FORWARD = _ModuleCallHook(torch_modules.register_module_forward_pre_hook)
+REGISTRATIONS = (
+    SharedHook(torch_modules.register_module_parameter_registration_hook),
+    SharedHook(torch_modules.register_module_module_registration_hook),
+)
+
+
+class SharedPatch:
+    """Replaces a function in one of torch's modules for as long as anybody holds the patch."""
+
+    def __init__(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
+        self.original = getattr(module, name)
+        self._module, self._name, self._replacement = module, name, replacement
+        self._holders: set[int] = set()
+
+    def hold(self, holder: object) -> None:
+        with _lock:
+            if not self._holders:
+                self.original = getattr(self._module, self._name)
+                setattr(self._module, self._name, self._replacement)
+            self._holders.add(id(holder))
+
+    def release(self, holder: object) -> None:
+        with _lock:
+            if self._holders == {id(holder)}:
+                setattr(self._module, self._name, self.original)
+            self._holders.discard(id(holder))

@@ -1,0 +1,92 @@
+"""torch's stack of function modes, and the two ways in which any mode changes what torch computes."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.jit._builtins import _register_builtin
+from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.utils._device import DeviceContext
+
+from .hooks import SharedPatch
+
+_DISPATCHER = handle_torch_function.__code__
+
+
+class InvisibleMode(TorchFunctionMode):
+    """A mode of this package. It must leave every result as it would be with no mode at all."""
+
+    def enter_stack(self) -> None:
+        """Go below other people's modes, each of which pops whatever is on top when it ends."""
+        modes = _pop_all()
+        keeps_the_bottom = bool(modes) and isinstance(modes[0], DeviceContext)
+        modes.insert(1 if keeps_the_bottom else 0, self)
+        _push_all(modes)
+
+    def leave_stack(self) -> bool:
+        """Take this mode off the stack, wherever it lies. Returns whether it was there."""
+        modes = _pop_all()
+        _push_all([mode for mode in modes if mode is not self])
+        return any(mode is self for mode in modes)
+
+
+def _pop_all() -> list[Any]:
+    """Empty this thread's stack, and return its modes from the bottom up."""
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_all(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def complete_arguments(func: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType) -> dict[str, Any]:
+    """`kwargs`, with the arguments that a function forgot to hand on to the mode, read from its own frame.
+
+    `F.l1_loss` forgets `weight`, for one. `caller` is the frame that called the mode.
+    """
+    frame, kwargs = caller.f_back, kwargs or {}
+    if caller.f_code is not _DISPATCHER or frame is None:
+        return kwargs
+    code = frame.f_code
+    first_unfilled = max(code.co_posonlyargcount, min(len(args), code.co_argcount))
+    names = code.co_varnames[first_unfilled : code.co_argcount + code.co_kwonlyargcount]
+    missing = [name for name in names if name not in kwargs]
+    if not missing or getattr(inspect.unwrap(func), "__code__", None) is not code or _rewrites(code, frame.f_lasti):
+        return kwargs
+    return {**kwargs, **{name: frame.f_locals[name] for name in missing}}
+
+
+@lru_cache(maxsize=256)
+def _rewrites(code: CodeType, offset: int) -> bool:
+    """Whether code assigns to a parameter before `offset`. It may then have folded the missing one into another."""
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    stores = (step for step in dis.get_instructions(code) if step.offset < offset and step.opname.startswith("STORE_"))
+    names = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in stores)
+    return any(name in parameters for group in names for name in group)
+
+
+def asks_for_modes(code: CodeType) -> bool:
+    """Whether code takes a slower path under a mode, as torch's transformer layers do. Their results then differ."""
+    return "has_torch_function" in code.co_names and "overrides" in code.co_names
+
+
+def _has_torch_function(arguments: Any) -> bool:
+    modes = _pop_all()
+    _push_all([mode for mode in modes if not isinstance(mode, InvisibleMode)])
+    try:
+        return bool(HIDE_MODES.original(arguments))
+    finally:
+        _pop_all()
+        _push_all(modes)
+
+
+HIDE_MODES = SharedPatch(torch.overrides, "has_torch_function", _has_torch_function)
+"""While it is held, code that `asks_for_modes` is not told of ours."""
+_register_builtin(_has_torch_function, "aten::has_torch_function")  # TorchScript knows the original by its identity

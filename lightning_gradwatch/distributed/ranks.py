@@ -1,0 +1,188 @@
+"""The one protocol between the watchers of a distributed run.
+
+1. A roll call finds out whether every rank has a watcher. If one has none, each works alone, with no collective.
+2. The ranks compare their `Terms`, and all take those of rank 0.
+3. They meet after the steps that those terms name, whatever each has seen, failed at or resumed.
+
+Every collective begins with the same small header. So a rank that cannot play its part, because of a bug of ours, can
+always say so in place of what the others expect, and all then go on alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..measure.blocks import Floats
+from ..notices import warn
+from . import collectives
+from .roll_call import RollCall
+
+T = TypeVar("T")
+Addend = tuple[int, Callable[[], Floats]]
+"""The length of a vector, and the function that measures it, which may itself need all the ranks."""
+
+_OPENING_STEPS = 3
+_SECONDS_FOR_RANK_ZERO = 15.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What decides the collectives of a run."""
+
+    layout: str
+    """"replicated", "sharded", or empty if the ranks do not train one model together."""
+    first_step: int
+    log_every_n_steps: int
+    check_every_n_steps: int
+    has_checks: bool
+    stops: str
+    """The options that decide whether a finding stops the run."""
+
+
+class Ranks:
+    """One rank's side of the protocol. Once it is not `together`, no method makes a collective."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.together = True
+        self.terms: Terms | None = None
+        self.stop_alike = False
+        """The same finding would stop every rank."""
+        self.must_leave: Callable[[], bool] = lambda: False
+        """Whether the others may be unable to come. If it holds on one rank, it holds on all that get to ask."""
+        self.step = 0
+        self._device = device
+        self._owed = 0
+        self._counts: list[int] | None = None
+        self._rank_zero_follows = False
+        self._roll_call = RollCall()
+
+    def is_due(self, *, is_last: bool) -> bool:
+        """Whether the ranks meet after the current step. `is_last` holds at the end of an epoch or of the fit."""
+        if (terms := self.terms) is None:
+            return self.together
+        number = terms.first_step + self.step + 1
+        regular = number % terms.check_every_n_steps == 0 or number % terms.log_every_n_steps == 0
+        return self.together and (regular or is_last or self.step < _OPENING_STEPS)
+
+    def attend(self, parts: int, action: Callable[[], object]) -> None:
+        """Run an action that owes `parts` calls to `agree`, `add_up` or `converse`. If it falls short, all part."""
+        with suppress(Exception):  # at worst, that is no reason to leave
+            if self.together and self.must_leave():
+                self._rank_zero_follows = True
+                self.leave()
+        self._owed = parts
+        try:
+            action()
+        except BaseException:
+            self.leave()  # no collective while an exception is on its way out
+            raise
+        if self._owed and self._all_take_part():
+            self._header(quits=True)
+
+    def agree(self, own: Terms) -> Terms | None:
+        """The terms that all ranks keep to, or None if each goes on alone."""
+        offers = self.converse_once(own) if self._all_take_part() else []
+        self._owed -= 1
+        if not offers:
+            return None
+        terms: Terms = offers[0]
+        for name in ("log_every_n_steps", "check_every_n_steps"):
+            if len(values := {getattr(offer, name) for offer in offers}) > 1 and self.rank == 0:
+                warn(f"GradWatch: {name} differs between the ranks ({sorted(values)}); all use {getattr(terms, name)}")
+        self.stop_alike = len({offer.stops for offer in offers}) == 1
+        if not self.stop_alike and self.rank == 0:
+            warn("GradWatch: the checks, `strict` or `ignore` differ between the ranks; what stops one rank stops all")
+        needs_meetings = terms.layout == "sharded" or any(offer.has_checks for offer in offers)
+        if not (terms.layout and needs_meetings and all(offer.layout == terms.layout for offer in offers)):
+            self.leave()
+            return None
+        self.terms = terms
+        return terms
+
+    def converse(self, message: Callable[[], T | None], hear: Callable[[list[T | None]], None]) -> None:
+        """Pass messages round until no rank has one. With nothing to say, that is a single small collective."""
+        while self.together and (messages := self.converse_once(message())):
+            hear(messages)
+        self._owed -= 1
+
+    def converse_once(self, message: Any) -> list[Any]:
+        speakers, _, _ = self._header(takes_part=message is not None)
+        return self._collective(collectives.gather, message) or [] if speakers else []
+
+    def add_up(self, addend: Addend | None) -> Floats | None:
+        """The sum of a vector over the ranks, or None unless all have one of the same length."""
+        length, measure = addend or (0, None)
+        count, lengths, squares = self._header(takes_part=addend is not None, length=length)
+        self._owed -= 1
+        if measure is None or count < self.size or lengths**2 != self.size * squares:
+            return None
+        vector, failure = np.zeros(length + 1), None
+        try:
+            vector[:-1] = measure()
+        except Exception as error:
+            vector[-1], failure = 1, error
+        total = self._collective(collectives.total, vector, self._device)
+        if failure:
+            raise failure
+        return None if total is None or total[-1] else total[:-1]
+
+    def leave(self) -> None:
+        self.together = False
+        if self._counts is None:
+            self._counts = []
+            with suppress(RuntimeError):  # the store is gone with rank 0
+                self._roll_call.close()
+
+    def should_print(self, headlines: list[str]) -> bool:
+        """Whether a rank that is alone prints these findings, so that what all ranks find is not printed by all."""
+        waits, self._rank_zero_follows = self._rank_zero_follows and self.rank > 0, False
+        try:
+            if waits:  # the wait decides who prints, and never a collective
+                self._roll_call.wait_for("\n".join(headlines), _SECONDS_FOR_RANK_ZERO)
+            return self._roll_call.mark("\n".join(headlines))
+        except RuntimeError:  # the store has gone with rank 0, which therefore was not stuck and has had its say
+            return not waits
+
+    def let_rank_zero_finish(self) -> None:
+        """A launcher kills all ranks when one exits, so the others give rank 0 a while to write its reports."""
+        with suppress(RuntimeError):
+            if self.rank == 0:
+                self._roll_call.mark("reports written")
+            else:
+                self._roll_call.wait_for("reports written", _SECONDS_FOR_RANK_ZERO)
+
+    def _all_take_part(self) -> bool:
+        if self.together and self._counts is None:
+            self._counts = counts = self._roll_call.close()
+            self.together = len(set(counts)) == 1
+            if not self.together and not any(counts[: self.rank]):
+                missing = [rank for rank, count in enumerate(counts) if count < max(counts)]
+                warn(f"GradWatch is not on every rank (missing on {missing[:8]}), so the ranks are not compared")
+        return self.together
+
+    def _header(self, *, quits: bool = False, takes_part: bool = False, length: int = 0) -> tuple[float, float, float]:
+        """Returns how many ranks take part, and the sums of their lengths and squared lengths."""
+        own = np.array([quits, takes_part, length, length**2], np.float64)
+        total = self._collective(collectives.total, own, self._device)
+        if total is None or total[0]:
+            self.leave()
+            return 0, 0, 0
+        return total[1], total[2], total[3]
+
+    def _collective(self, call: Callable[..., T], *args: Any) -> T | None:
+        if not self.together:
+            return None
+        try:
+            return call(*args)
+        except RuntimeError as error:  # another rank has failed, and the run's own next collective will say so
+            self.leave()
+            warn(f"GradWatch has lost touch with the other ranks, and goes on alone: {error}")
+            return None

@@ -1,0 +1,68 @@
+"""Works out how a model is spread over processes, from the wrappers around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..compat.ddp import allows_uneven_inputs, reduction_is_unfinished
+from ..measure.shards import FlatShards, Shards, ZeroShards
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """How DDP treats the parameters, by id."""
+
+    reduced: frozenset[int]
+    independent: frozenset[int]
+    """Meant to differ between ranks."""
+    waits_for_all: bool
+    """A reduced parameter without a gradient makes DDP fail."""
+    still_waits: Callable[[], bool]
+    """Whether DDP lacks a gradient now, and so is about to fail."""
+    uneven_inputs: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Topology:
+    """At most one of the two is set."""
+
+    replicas: Replicas | None = None
+    shards: Shards | None = None
+
+    def others_may_not_come(self) -> bool:
+        """They may be stuck in DDP's own collective, or out of data."""
+        return self.replicas is not None and (self.replicas.still_waits() or self.replicas.uneven_inputs())
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def detect(wrapped: nn.Module, *, independent: bool = False) -> Topology:
+    """Call it straight after wrapping, while `requires_grad` is as DDP saw it. `independent` ranks may differ."""
+    if not in_process_group():
+        return Topology()
+    size = dist.get_world_size()
+    if hasattr(wrapped, "zero_optimization_stage"):
+        return Topology(shards=ZeroShards(size, wrapped))
+    if any("_fsdp_wrapped_module" in module._modules for module in wrapped.modules()):
+        return Topology(shards=FlatShards(size, wrapped))
+    if any(hasattr(param, "placements") for param in wrapped.parameters()):
+        return Topology(shards=Shards(size))
+    ddp = next((module for module in wrapped.modules() if isinstance(module, DistributedDataParallel)), None)
+    if ddp is None or size == 1 or dist.get_world_size(ddp.process_group) != size:
+        return Topology()
+    params = dict(ddp.module.named_parameters())
+    ignored = {id(params[name]) for name in ddp.parameters_to_ignore if name in params}
+    reduced = {id(param) for param in params.values() if param.requires_grad} - ignored
+    if independent:
+        reduced, ignored = set(), set(map(id, params.values()))
+    waits = not (ddp.find_unused_parameters or ddp.static_graph)
+    asks = partial(reduction_is_unfinished, ddp), partial(allows_uneven_inputs, ddp)
+    return Topology(Replicas(frozenset(reduced), frozenset(ignored), waits, *asks))

@@ -1,0 +1,130 @@
+"""Replays the batches of a Trainer's current step, and accepts the result only if it is faithful."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import trainer as compat
+from ...compat.packages import is_a, package_of
+from ...notices import no_warnings
+from ...run import NotReplayable
+from ...trace import graph
+from ...trace.facts import Trace
+from ...trace.nonfinite import first_nonfinite
+from ...trace.tracer import Tracer
+from .batches import MOST_BYTES, Batch, KeptBatches, leaves, same_data
+from .random_state import random_state_restored, set_random_state
+from .stand_in import StandIns, Withheld
+from .write_guard import RawAccessGuard, WriteGuard
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+OpenTracer = Callable[[Sequence[Tensor | None]], Tracer]
+
+
+class TrainerReplayer:
+    """Runs `training_step` and `backward` on stand-ins for the module, the batch and the Trainer."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer, self._device = trainer, trainer.strategy.root_device
+        self.kept = KeptBatches(self._device)
+
+    def trace_nonfinite(self, watched: Sequence[Tensor | None], slots: Sequence[int], tracer: OpenTracer) -> Trace:
+        if compat.step_fetches_its_data(self._trainer):
+            raise NotReplayable("the step fetches its own data")
+        reason = "running it again gave finite gradients"
+        if self.kept.dropped_some:
+            reason = f"the batch at fault was not kept, as those of one step take over {MOST_BYTES >> 20} MB"
+        with random_state_restored(self._device), no_warnings(), torch.enable_grad():
+            for batch in reversed(self.kept.batches):
+                trace, loss = self._replay(batch, watched, tracer)
+                if (origin := first_nonfinite(trace, slots)) is None:
+                    continue
+                if origin.from_state:
+                    reason = "the module holds a tensor that is not finite, which this very step may have made so"
+                elif batch.loss is not None and loss is not None and _is_finite(loss) != _is_finite(batch.loss):
+                    reason = "running it again gave another loss"
+                else:
+                    return trace
+        raise NotReplayable(reason)
+
+    def _replay(self, batch: Batch, watched: Sequence[Tensor | None], open_tracer: OpenTracer) -> tuple[Trace, Any]:
+        stand_ins: StandIns = StandIns(lambda value: self._substitute(value, stand_ins))
+        module = _muted(stand_ins.of(self._trainer.lightning_module))
+        data = stand_ins.of(batch.data)
+        state = set(stand_ins.tensors) - set(map(id, leaves(data)))
+        tensors = [copy if isinstance(copy := stand_ins.of(tensor), Tensor) else None for tensor in watched]
+        arguments = compat.step_arguments(self._trainer, data, batch.index)
+        set_random_state(batch.random_state, self._device)
+        with ExitStack() as stack:
+            guard = stack.enter_context(WriteGuard(stand_ins.tensors))
+            tracer = open_tracer(tensors)
+            stack.callback(tracer.detach)
+            tracer.start()
+            tracer.batch_starts()
+            tracer.recorder.flow.state = state
+            stack.callback((raw_access := RawAccessGuard(guard)).leave_stack)
+            raw_access.enter_stack()
+            with self._trainer.precision_plugin.train_step_context():
+                output = module.training_step(*arguments)
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            if loss is not None:
+                _backward(loss, stand_ins, guard)
+        if tracer.error:
+            raise tracer.error
+        if tracer.met_compiled_code:
+            raise NotReplayable("the step runs compiled code")
+        if not same_data(batch.data, data, guard.current):
+            raise NotReplayable("the step changes its batch in place")
+        return tracer.close(), loss
+
+    def _substitute(self, value: Any, stand_ins: StandIns) -> Any:
+        if value is self._trainer:
+            return _TrainerView(self._trainer, stand_ins)
+        homes = [base.__module__ or "" for base in type(value).__mro__]
+        if is_a(value, "Logger") and any("lightning" in home for home in homes):
+            return package_of(self._trainer).loggers.logger.DummyLogger()
+        if any(home.startswith("lightning_gradwatch.") for home in homes) and is_a(value, "Callback"):
+            return Withheld("the GradWatch callback")
+        return None
+
+
+class _TrainerView:
+    """Stands in for the Trainer. What is read from it is copied, and what is set stays here."""
+
+    def __init__(self, trainer: pl.Trainer, stand_ins: StandIns) -> None:
+        self.__trainer, self.__stand_ins = trainer, stand_ins
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.__trainer, name)
+        if getattr(value, "__self__", None) is self.__trainer:
+            return Withheld(f"`trainer.{name}`")
+        return self.__stand_ins.of(value)
+
+
+def _muted(module: Any) -> Any:
+    for part in nn.Module.modules(module):
+        if is_a(part, "LightningModule"):
+            vars(part).update(dict.fromkeys(("log", "log_dict", "print"), lambda *args, **kwargs: None))
+    return module
+
+
+def _backward(loss: Tensor, stand_ins: StandIns, guard: WriteGuard) -> None:
+    """The tracer sees each gradient pass, so none is kept, and none goes to a tensor of the real run."""
+    with torch._C.DisableTorchFunction():
+        reached = graph.leaves([loss])
+        own = [leaf for leaf in reached if id(leaf) in stand_ins.tensors]
+        for leaf in own:
+            leaf.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
+        others = any(id(leaf) not in stand_ins.tensors and not guard.is_new(leaf) for leaf in reached)
+    loss.backward(inputs=own if others else None)  # reentrant checkpointing refuses `inputs`
+
+
+def _is_finite(loss: Tensor) -> bool:
+    return bool(loss.isfinite().all())
