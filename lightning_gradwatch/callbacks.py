@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
@@ -132,7 +133,8 @@ class _Monitor(Callback):
         if session := self._session:
             self._start(trainer, session)
             session.boundary.run(WHOLE, session.agree)
-            session.warn_of_unmatched_patterns()
+            for complaint in session.boundary.run(WHOLE, session.complaints) or ():
+                warnings.warn(complaint, stacklevel=1)
 
     @_contained
     def on_train_batch_start(

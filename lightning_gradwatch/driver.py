@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,10 +40,9 @@ class Driver:
         for hook in hooks.REGISTRATIONS:
             hook.add(self._on_registration, in_compiled_code=True)
 
-    def warn_of_unmatched_patterns(self) -> None:
-        """These are the user's mistakes, so where warnings are errors they end the run."""
-        for complaint in (self.watcher and self.boundary.run(WHOLE, self.watcher.complaints)) or ():
-            warnings.warn(printable(complaint), stacklevel=1)
+    def complaints(self) -> list[str]:
+        """About patterns that match nothing. They are the user's to mend, so the warning lies outside the boundary."""
+        return list(map(printable, self.watcher.complaints())) if self.watcher else []
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.watcher and not self.detach_if_abandoned():
@@ -66,14 +64,14 @@ class Driver:
         if self.ranks and self.ranks.together and self.ranks.terms is None:
             self._attend(1, lambda watcher: watcher.agree())
 
-    def add_up_gradients(self, optimizer: Optimizer, *, is_last: bool) -> None:
-        if self._sharded and self.ranks and self.ranks.is_due(is_last=is_last):
+    def add_up_gradients(self, optimizer: Optimizer) -> None:
+        if self._sharded and self.ranks and self.ranks.is_due():
             self._attend(1, lambda watcher: watcher.add_up_gradients(optimizer))
 
-    def step_ends(self, *, is_last: bool, for_the_watcher: bool = True) -> None:
+    def step_ends(self, *, for_the_watcher: bool = True) -> None:
         """For a distributed run. The watcher may count a step on where the protocol counts a new one."""
         assert self.ranks
-        due = self.ranks.is_due(is_last=is_last)
+        due = self.ranks.is_due()
         self.ranks.step += 1
         if due:
             self._attend(1 + self._sharded, lambda w: w.end(meets=True) if for_the_watcher else w.meet())

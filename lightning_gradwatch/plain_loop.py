@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import partial
 from types import FrameType, TracebackType
@@ -60,10 +61,11 @@ class watch:
     def __enter__(self) -> watch:
         if self._running:
             raise RuntimeError("this watch is already running")
-        self._loop = loop = _Loop(self._optimizers)
+        self._loop = loop = _Loop(self._optimizers) if self._loop.used else self._loop
         try:
             loop.boundary.run(WHOLE, loop.start, self._model, self._options, sys._getframe(1))
-            loop.warn_of_unmatched_patterns()
+            for complaint in loop.boundary.run(WHOLE, loop.complaints) or ():
+                warnings.warn(complaint, stacklevel=1)
         except BaseException:
             loop.detach(failed=True)
             raise
@@ -90,8 +92,10 @@ class _Loop(Driver):
         self._optimizers = optimizers
         self._stepped: set[int] = set()
         self._step = 0
+        self.used = False
 
     def start(self, given: nn.Module, options: Options, caller: FrameType) -> None:
+        self.used = True
         wrapped = vars(given)["_modules"].get("_forward_module", given)  # Fabric's wrapper
         model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         topology = detect(wrapped)
@@ -99,8 +103,8 @@ class _Loop(Driver):
         self._sharded = topology.shards is not None
         if topology.replicas or topology.shards:
             # The ranks agree when the first step ends. Its gradients are reduced, so by then all have got here.
-            self.ranks = Ranks(next((param.device for param in model.parameters()), torch.device("cpu")))
-            self.ranks.must_leave = topology.others_may_not_come
+            device = next((param.device for param in model.parameters()), torch.device("cpu"))
+            self.ranks = Ranks(device, topology.replicas)
         self.listen_to_steps(in_compiled_code=True)  # the others count on this rank from here on
         leads = self.ranks is None or self.ranks.rank == 0
         sinks: list[Sink] = []
@@ -125,7 +129,7 @@ class _Loop(Driver):
             self._next_step()
         if self._sharded and any(optimizer.param_groups is known.param_groups for known in self._optimizers):
             self.agree()
-            self.add_up_gradients(optimizer, is_last=False)
+            self.add_up_gradients(optimizer)
         self.boundary.run(WHOLE, super().before_update, optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -145,7 +149,7 @@ class _Loop(Driver):
     def _end_step(self) -> None:
         if self.ranks:
             self.agree()
-            self.step_ends(is_last=False)
+            self.step_ends()
         elif self.watcher:
             self.boundary.run(WHOLE, self.watcher.end)
 

@@ -144,7 +144,7 @@ class Watcher:
             total = self.run.ranks.add_up(self._guarded(self.observer.weight_figures))
             self._guarded(self.observer.take_weights, total)
         record: StepRecord | None = self._guarded(self.observer.end) if plan.check else None
-        if self._tracing and self._tracing.tracer:
+        if self._tracing and (self._tracing.tracer or self._tracing.lingering):
             self._tracing.abandon()
         if record:
             record.starts_epoch = self._starts_epoch
@@ -328,8 +328,9 @@ class Watcher:
         if self._off:
             return None
         tracer = self._tracing.tracer if self._tracing else None
-        running = tracer is not None and tracer.pause()
+        running = False
         try:
+            running = tracer is not None and tracer.pause()
             if not self._plan.audit:
                 return event(*args)
             with np.errstate(all="ignore"):
@@ -339,7 +340,7 @@ class Watcher:
             return None
         finally:
             if running and tracer:
-                tracer.resume()
+                self._boundary.run(WHOLE, tracer.resume)
 
     def _part_failed(self, part: str, finding: Finding | None) -> bool:
         self.publisher.incomplete = True

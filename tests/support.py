@@ -1,7 +1,11 @@
 """What many tests share."""
 
 import hashlib
+import os
+import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -152,3 +156,25 @@ def stack(layers, width=8):
             return super().forward(x)
 
     return Stack()
+
+
+def both(make, watch=None, **options):
+    """The modules of an unwatched and a watched fit, which must end alike, and the callback."""
+    modules, digests, watch = [], [], watch or GradWatch()
+    for callbacks in ([], [watch]):
+        torch.manual_seed(0)
+        modules.append(make())
+        trainer_for(*callbacks, **options).fit(modules[-1])
+        digests.append(digest(modules[-1]))
+    assert digests[0] == digests[1]
+    return *modules, watch
+
+
+def run_script(code, **environment):
+    """Run code in a process of its own, which can import the tests' helpers. Returns all that it printed."""
+    Path("script.py").write_text(f"import sys; sys.path += {sys.path!r}\n{textwrap.dedent(code)}", encoding="utf-8")
+    environment = {**os.environ, **environment}
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, env=environment, timeout=200)
+    printed = (done.stdout + done.stderr).decode(errors="replace")
+    assert done.returncode == 0, printed
+    return printed

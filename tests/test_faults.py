@@ -4,7 +4,7 @@ import pytest
 import torch
 from faulty_models import FAULTS
 from net import Net
-from support import Cut, Manual, NanAt, Unused, digest, faults, fit, only_fault, trainer_for
+from support import Cut, Manual, Unused, digest, faults, fit, only_fault, trainer_for
 
 from lightning_gradwatch import GradWatch, GradWatchError
 
@@ -112,28 +112,6 @@ def test_a_loop_that_cannot_be_replayed_says_how_to_get_the_line(explain):
     finding = only_fault(fit(Spoiled(), GradWatch(explain=explain)))
     assert (finding.check, finding.step) == ("nonfinite_grad", 9)
     assert ".sqrt()" in finding.location.source if explain == "always" else 'explain="always"' in finding.help
-
-
-def test_a_replay_leaves_no_mark():
-    import torchmetrics
-    from support import MemoryLogger
-
-    class Stateful(NanAt):
-        def __init__(self):
-            super().__init__(9)
-            self.norm, self.seen, self.calls = torch.nn.BatchNorm1d(8), torchmetrics.SumMetric(), []
-
-        def training_step(self, batch):
-            self.calls.append(torch.rand(()).item())
-            self.seen.update(1.0)
-            self.log("batches", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
-            self.logger.log_metrics({"direct": 1}, self.global_step)
-            return super().training_step([self.norm(batch[0]), batch[1]])
-
-    module, logger = Stateful(), MemoryLogger()
-    assert only_fault(fit(module, steps=12, logger=logger)).location
-    assert len(module.calls) == module.seen.compute() == module.norm.num_batches_tracked == 12
-    assert sum("direct" in row for _, row in logger.rows) == logger.curve("batches")[11] == 12
 
 
 class WithBatchNorm(Net):

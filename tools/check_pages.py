@@ -13,8 +13,8 @@ INTRODUCTION = """\
 Facts are errors, judgements from a threshold are warnings, and odd-looking things with an innocent explanation are
 notes. One cause makes one finding, however many parameters it touches."""
 ENDING = """\
-One more name concerns the watcher itself. `internal_error` is a warning that a bug in GradWatch has turned a part of it
-off. It never stops the training.
+One more name concerns the watcher itself. `internal_error` is a warning that a part of GradWatch has failed. It never
+stops the training.
 
 ## When a check speaks
 
@@ -23,7 +23,8 @@ off. It never stops the training.
 - An absence without proof, such as a module that is not called, looks like a rare expert at first. It is a note by
   step 5, and becomes a fault after `patience` steps or when the fit ends.
 - In a fit of under 20 steps, only a parameter that has never had any gradient becomes a fault in that way.
-- If the symptom ends, the finding gets a `resolved_at` step. If it returns, the finding reopens and is not repeated."""
+- If the symptom ends, the finding gets a `resolved_at` step. If it returns, the finding reopens and is not repeated.
+  The same symptom in other parameters is a new finding."""
 
 
 def parts(check):

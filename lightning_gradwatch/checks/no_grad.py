@@ -71,7 +71,12 @@ class NoGrad(Check):
 
         def blind(slot: int) -> Verdict:
             text = "`backward` does not reach {subject}: {it is|they are} not called, or cut from the graph"
-            cause = Cause("unreached", text, with_hint(f"connect {{it|them}} to the loss, {causes.OR_FREEZE}", record))
+            advice = with_hint(f"connect {{it|them}} to the loss, {causes.OR_FREEZE}", record)
+            if record.trace and not record.trace.complete:
+                advice += (
+                    "; the line is unknown, as part of the step cannot be traced (TorchScript, `vmap` or a thread)"
+                )
+            cause = Cause("unreached", text, advice)
             standing = Standing.HARMLESS if table.had_nonzero[slot] else Standing.UNPROVEN
             return Verdict(standing, cause) if table.is_none[slot] else EXCUSED
 

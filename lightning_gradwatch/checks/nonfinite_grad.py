@@ -99,7 +99,17 @@ def _origin(event: NonFinite) -> Cause:
         advice = f"look for a division, root, logarithm or softmax at the edge of its domain; {hint}"
         return Cause("gradient", "the forward or backward pass of this batch made a value that is not finite", advice)
     label, value = origin.op.label, "NaN" if origin.nan else "an infinity"
+    if origin.stage is Stage.UNSEEN:
+        place = origin.op.where.user_location or origin.op.where.location
+        text = (
+            f"{value} is first seen at {label}{f' ({place.short})' if place else ''}, after code that cannot be traced"
+        )
+        return Cause("gradient", text, "look just before it, in TorchScript, `vmap`, a thread or a dispatch mode")
     text, advice = {
+        Stage.HOOK: (
+            f"the gradient of the result of {label} turns into {value} on arrival, in a hook or an overflowing sum",
+            "check any `register_hook` on that result",
+        ),
         Stage.INPUT: (f"the data that goes into {label} holds {value}", "clean the data, or mask it before it is used"),
         Stage.INPUT_OR_FORWARD: (
             f"{label} gives {value} in the forward pass, or is handed data that holds one",

@@ -78,6 +78,13 @@ REGISTRATIONS = (
 )
 
 
+def others_watch_every_module() -> bool:
+    """Whether somebody else has a hook on the forward or backward pass of all modules."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    registered = [hook for kind in kinds for hook in getattr(torch_modules, f"_global_{kind}_hooks").values()]
+    return any(getattr(hook, "__self__", None) is not BEFORE_FORWARD for hook in registered)
+
+
 class SharedPatch:
     """Replaces a function in one of torch's modules for as long as anybody holds the patch."""
 

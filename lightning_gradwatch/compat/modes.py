@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import inspect
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -17,23 +18,35 @@ from torch.utils._device import DeviceContext
 from .hooks import SharedPatch
 
 _DISPATCHER = handle_torch_function.__code__
+_INSISTS = "_len_torch_function_stack" in DeviceContext.__enter__.__code__.co_names  # from torch 2.5 on
 
 
 class InvisibleMode(TorchFunctionMode):
     """A mode of this package. It must leave every result as it would be with no mode at all."""
 
+    entered = False
+    """It has yet to leave. While torch runs a call or a backward pass it has lifted the mode off, and puts it back."""
+
     def enter_stack(self) -> None:
         """Go below other people's modes, each of which pops whatever is on top when it ends."""
         modes = _pop_all()
-        keeps_the_bottom = bool(modes) and isinstance(modes[0], DeviceContext)
+        keeps_the_bottom = bool(modes) and _is_default_device(modes[0])
         modes.insert(1 if keeps_the_bottom else 0, self)
         _push_all(modes)
+        self.entered = True
 
     def leave_stack(self) -> bool:
         """Take this mode off the stack, wherever it lies. Returns whether it was there."""
         modes = _pop_all()
         _push_all([mode for mode in modes if mode is not self])
-        return any(mode is self for mode in modes)
+        found = any(mode is self for mode in modes)
+        self.entered &= not found
+        return found
+
+
+def _is_default_device(mode: Any) -> bool:
+    """The mode of `set_default_device` insists on the bottom. That of `with torch.device` pops the top."""
+    return isinstance(mode, DeviceContext) and hasattr(mode, "old_device") and _INSISTS
 
 
 def _pop_all() -> list[Any]:
@@ -70,6 +83,41 @@ def _rewrites(code: CodeType, offset: int) -> bool:
     stores = (step for step in dis.get_instructions(code) if step.offset < offset and step.opname.startswith("STORE_"))
     names = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in stores)
     return any(name in parameters for group in names for name in group)
+
+
+def _template() -> CodeType:
+    tree = ast.parse("lambda func, args, kwargs: func(*args, **kwargs)", mode="eval")
+    for node in ast.walk(tree):  # a traceback has nothing to underline
+        node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
+    return eval(compile(tree, "", "eval")).__code__
+
+
+_TEMPLATE = _template()
+
+
+def caller_in_place_of(caller: FrameType) -> Callable[[Callable[..., Any], Any, Any], Any]:
+    """A function that makes a call as if from the line that torch was called on.
+
+    Otherwise torch's warnings would name the mode's own line, and escape the filters for the user's module.
+    """
+    if caller.f_code is _DISPATCHER and caller.f_back and caller.f_back.f_back:
+        caller = caller.f_back.f_back
+    code = caller.f_code
+    return FunctionType(
+        _placed(code.co_filename, caller.f_lineno or code.co_firstlineno, code.co_name), caller.f_globals
+    )
+
+
+@lru_cache(maxsize=4096)
+def _placed(path: str, line: int, function: str) -> CodeType:
+    return _TEMPLATE.replace(co_filename=path, co_firstlineno=line, co_name=function)
+
+
+def is_being_captured() -> bool:
+    """Whether torch is transforming or recording the calls, so that a measurement would escape or be recorded too."""
+    if torch._C._functorch.peek_interpreter_stack() is not None or torch._C._is_tracing():
+        return True
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
 
 def asks_for_modes(code: CodeType) -> bool:

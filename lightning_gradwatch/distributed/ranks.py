@@ -23,6 +23,7 @@ from ..measure.blocks import Floats
 from ..notices import warn
 from . import collectives
 from .roll_call import RollCall
+from .topology import Replicas
 
 T = TypeVar("T")
 Addend = tuple[int, Callable[[], Floats]]
@@ -49,35 +50,35 @@ class Terms:
 class Ranks:
     """One rank's side of the protocol. Once it is not `together`, no method makes a collective."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, replicas: Replicas | None) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.together = True
         self.terms: Terms | None = None
         self.stop_alike = False
         """The same finding would stop every rank."""
-        self.must_leave: Callable[[], bool] = lambda: False
-        """Whether the others may be unable to come. If it holds on one rank, it holds on all that get to ask."""
         self.step = 0
-        self._device = device
+        self._device, self._replicas = device, replicas
         self._owed = 0
         self._counts: list[int] | None = None
         self._rank_zero_follows = False
         self._roll_call = RollCall()
 
-    def is_due(self, *, is_last: bool) -> bool:
-        """Whether the ranks meet after the current step. `is_last` holds at the end of an epoch or of the fit."""
+    def is_due(self) -> bool:
+        """Whether the ranks meet after the current step. Epochs play no part, as they may differ in length."""
         if (terms := self.terms) is None:
             return self.together
         number = terms.first_step + self.step + 1
         regular = number % terms.check_every_n_steps == 0 or number % terms.log_every_n_steps == 0
-        return self.together and (regular or is_last or self.step < _OPENING_STEPS)
+        return self.together and (regular or self.step < _OPENING_STEPS)
 
     def attend(self, parts: int, action: Callable[[], object]) -> None:
         """Run an action that owes `parts` calls to `agree`, `add_up` or `converse`. If it falls short, all part."""
-        with suppress(Exception):  # at worst, that is no reason to leave
-            if self.together and self.must_leave():
-                self._rank_zero_follows = True
-                self.leave()
+        # The others may be stuck in DDP's own collective, or out of data. Either holds on every rank that gets to ask.
+        with suppress(Exception):
+            if self.together and self._replicas:
+                self._rank_zero_follows = self._replicas.still_waits()
+                if self._rank_zero_follows or self._replicas.uneven_inputs():
+                    self.leave()
         self._owed = parts
         try:
             action()

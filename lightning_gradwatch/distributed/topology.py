@@ -35,10 +35,6 @@ class Topology:
     replicas: Replicas | None = None
     shards: Shards | None = None
 
-    def others_may_not_come(self) -> bool:
-        """They may be stuck in DDP's own collective, or out of data."""
-        return self.replicas is not None and (self.replicas.still_waits() or self.replicas.uneven_inputs())
-
 
 def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()

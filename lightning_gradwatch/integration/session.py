@@ -40,8 +40,7 @@ class Session(Driver):
         self._topology = boundary.run(WHOLE, self._detect)
         # Lightning puts a barrier between this and `start`, by when every rank that takes part has said so.
         if self._topology and is_a(trainer.strategy, "ParallelStrategy") and in_process_group():
-            self.ranks = Ranks(trainer.strategy.root_device)
-            self.ranks.must_leave = self._topology.others_may_not_come
+            self.ranks = Ranks(trainer.strategy.root_device, self._topology.replicas)
 
     def start(self, options: Options, results: Sequence[Results]) -> None:
         if self._topology:
@@ -72,7 +71,7 @@ class Session(Driver):
 
     def before_clipping(self, optimizer: Optimizer) -> None:
         if self._sharded:
-            self.add_up_gradients(optimizer, is_last=self._is_last())
+            self.add_up_gradients(optimizer)
         elif self.watcher:
             self.watcher.announce(optimizer)
 
@@ -80,7 +79,7 @@ class Session(Driver):
         # Meetings follow from what all ranks share, and from nothing that the watcher has worked out.
         trainer = self._trainer
         if self.ranks and ((batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch):
-            self.step_ends(is_last=self._is_last(), for_the_watcher=self._ends_step)
+            self.step_ends(for_the_watcher=self._ends_step)
             return
         if self._replayer and self._ends_step:
             self._replayer.kept.clear()
@@ -95,10 +94,6 @@ class Session(Driver):
         if abandoned:
             self.finish(failed=True)
         return abandoned
-
-    def _is_last(self) -> bool:
-        trainer = self._trainer
-        return trainer.is_last_batch or 0 < trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
 
     def _detect(self) -> Topology:
         trainer = self._trainer

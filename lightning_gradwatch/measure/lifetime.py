@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..trace.frames import NOWHERE, Where, here
-from .blocks import Floats, Ints, Mask
+from .blocks import Floats, Ints, Mask, has_storage
 from .inventory import Inventory
 from .reader import norms_or_none
 
@@ -46,7 +46,7 @@ class Lifetime:
         self._inventory = inventory
         self.size = len(inventory.table)
         self._norms: Floats = np.full(self.size, np.nan)
-        self._grads: list[weakref.ref[Tensor] | None] = [None] * self.size
+        self._grads: list[object] = [None] * self.size
         self._passes: list[Mask] = []
         self._latest = np.zeros(self.size, bool)
         """Fed by the last backward pass, and not stepped since."""
@@ -96,7 +96,7 @@ class Lifetime:
         gone[slots] = norms <= 0
         for slot in slots.tolist():
             tensor, known = self._inventory.tensors[slot], self._grads[slot]
-            same[slot] = tensor is not None and known is not None and known() is tensor.grad
+            same[slot] = tensor is not None and known is not None and known == _identity(tensor.grad)
         self._forget(gone)
         unchanged = same.copy()
         unchanged[slots] &= np.isclose(norms, self._norms[slots], rtol=1e-4, atol=0)
@@ -134,11 +134,21 @@ class Lifetime:
         """Update the norms. Returns the earlier ones, and which gradients are still the same object."""
         tensors = self._inventory.tensors[: self.size]
         grads = [None if tensor is None or not tensor.is_leaf else tensor.grad for tensor in tensors]
-        same = np.array([(known and known()) is grad for known, grad in zip(self._grads, grads, strict=True)], bool)
-        self._grads = [None if grad is None else weakref.ref(grad) for grad in grads]
+        identities = list(map(_identity, grads))
+        same = np.array([known == now for known, now in zip(self._grads, identities, strict=True)], bool)
+        self._grads = identities
         before, self._norms = self._norms, norms_or_none(grads)
         return before, same
 
     def _no_fates(self) -> Fates:
         received, discarded, dropped, used, piled, leftover, twice = np.zeros((7, self.size), bool)
         return Fates(received, discarded, dropped, used, piled, leftover, twice)
+
+
+def _identity(grad: Tensor | None) -> object:
+    """Equal for the same gradient only, without keeping it alive. `swap_tensors` refuses a Python weak reference."""
+    if grad is None:
+        return None
+    held = grad._values() if grad.is_sparse else grad
+    pin = StorageWeakRef(held.untyped_storage()) if has_storage(held) else None
+    return id(grad), pin and pin.cdata, pin

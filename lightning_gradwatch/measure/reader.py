@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from .track import NONE, Track
 
 grad_of = attrgetter("grad")
 version_of = attrgetter("_version")
+_NO_VERSION = SimpleNamespace(_version=0)  # a tensor made in inference mode has no version counter
 
 
 def norms_or_none(grads: Sequence[Tensor | None]) -> Floats:
@@ -85,6 +87,7 @@ class Reader:
             for group in self.optimizer.param_groups
         ]
         self._edited = np.zeros(len(slots), bool)
+        self._versioned = [_NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
         self.norms = self.versions = None
         self._kinds, self._rates, self._settled = [], [], False
 
@@ -158,9 +161,12 @@ class Reader:
         self._settled = not self._edited.any() and bool(np.isfinite(seen).all())
         return seen, used
 
+    def read_versions(self) -> list[int]:
+        return list(map(version_of, self._versioned))
+
     def written_since_step(self) -> Ints | None:
         """The parameters written in place since the last update, as far as version counters tell."""
-        versions = list(map(version_of, self.tensors))
+        versions = self.read_versions()
         if self.versions is None or versions == self.versions:
             return None
         return self.track.slots[np.array(versions) != self.versions]

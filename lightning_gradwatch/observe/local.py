@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..boundary import Boundary
 from ..measure.blocks import Floats, Ints, Mask
-from ..measure.reader import Reader, version_of
+from ..measure.reader import Reader
 from ..measure.statistics import exact_norms
 from ..measure.track import Track
 from ..options import Options
@@ -140,7 +140,7 @@ class LocalObserver(Observer):
             if self.plan.anchor:
                 self.audit.weights.anchor(reader.track.slots)
         # Before a step that is not checked, a stale list would take the update itself for a stray write.
-        reader.versions = list(map(version_of, reader.tensors)) if self.plan.check else None
+        reader.versions = reader.read_versions() if self.plan.check else None
 
     def update_failed(self, optimizer: Optimizer) -> None:
         """The weights may be half updated, and the gradients may be used again, so neither says anything."""

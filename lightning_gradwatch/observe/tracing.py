@@ -24,6 +24,8 @@ _MOST_FAILURES = 3
 class Tracing:
     def __init__(self, run: Run, explain: Explain, inventory: Inventory, audit: Audit, boundary: Boundary) -> None:
         self.tracer: Tracer | None = None
+        self.lingering: list[Tracer] = []
+        """Closed during a backward pass, where a mode cannot leave the stack."""
         self._run, self._explain, self._inventory, self._audit = run, explain, inventory, audit
         self._boundary = boundary
         self._replays = self._failures = 0
@@ -63,21 +65,23 @@ class Tracing:
             self.tracer.batch_starts()
 
     def close(self) -> Trace | None:
-        tracer, self.tracer = self.tracer, None
-        if tracer is None:
+        if (tracer := self.tracer) is None:
             return None
         trace = self._boundary.run("the tracer", tracer.close)
+        self._failures += trace is None
         self._met_compiled_code |= tracer.met_compiled_code
-        if tracer.error:
-            self._boundary.fail("the tracer", tracer.error)
-        if tracer.error or trace is None:
-            self._failures += 1
+        self.abandon()
         return None if tracer.error or tracer.met_compiled_code else trace
 
     def abandon(self) -> None:
-        if self.tracer:
-            self.tracer.detach()
-        self.tracer = None
+        if tracer := self.tracer:
+            self.tracer, self.lingering = None, [*self.lingering, tracer]
+            if tracer.error:
+                self._failures += 1
+                self._boundary.fail("the tracer", tracer.error)
+        for tracer in self.lingering:
+            tracer.detach()
+        self.lingering = [tracer for tracer in self.lingering if tracer.entered]
 
     def replay(self, slots: Sequence[int]) -> tuple[Trace | None, str]:
         """Trace the current step again, to see why these gradients are not finite. Returns that, or why it cannot."""

@@ -55,6 +55,14 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
+def node_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`. Asking raises for a view that was made with gradients off and has been written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def map_leaves(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return convert(value)

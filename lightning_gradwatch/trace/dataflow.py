@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..measure.blocks import has_storage
+from .calls import node_of
 from .extents import Extents, is_ordinary
 from .facts import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
 
@@ -38,14 +40,14 @@ class Dataflow:
         """Values are read only during a batch."""
         self.made_unseen: set[int] = set()
         """The ids of what calls that were not recorded have returned. An older tensor can have none of them."""
-        self.state: Collection[int] = ()
-        """In a replay, the ids of the tensors that the module holds."""
+        self.is_state: Callable[[Tensor], bool] = lambda tensor: False
+        """In a replay, whether a tensor outlives the step."""
         self._unmeasured: set[int] = set()
         self._trace, self._reads, self._first_node = trace, trace.reads, next_node()
         self._tensors = list(tensors)
         self._learns = learns
         self._slots = {id(tensor): slot for slot, tensor in enumerate(tensors) if tensor is not None}
-        self._makers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._makers: dict[int, tuple[object, type, int]] = {}
         self._storages: dict[int, _Storage] = {}
         self._last_write: dict[int, int] = {}
         self._node_ends: list[int] = []
@@ -74,9 +76,11 @@ class Dataflow:
         return len(self.ops) - 1
 
     def bind(self, tensor: Tensor, op: int, *, written: bool = False) -> None:
+        storage = self._storage(tensor)
         if id(tensor) not in self._slots:
-            self._makers[id(tensor)] = weakref.ref(tensor), op
-        if storage := self._storage(tensor):
+            # An id is reused, so it needs a witness. `swap_tensors` refuses a tensor that has a weak reference.
+            self._makers[id(tensor)] = storage or weakref.ref(tensor), type(tensor), op
+        if storage:
             if written:
                 storage.writer = op
             if storage.first_holder < 0:
@@ -120,8 +124,9 @@ class Dataflow:
         if (slot := self.slot_of(tensor)) >= 0:
             return self._parameter(slot, tensor)
         storage = self._storage(tensor)
-        known, index = self._makers.get(id(tensor), (None, -1))
-        if known is None or known() is not tensor:
+        witness, kind, index = self._makers.get(id(tensor), (None, None, -1))
+        is_same = witness() is tensor if isinstance(witness, weakref.ref) else witness is storage
+        if kind is not type(tensor) or not is_same:
             index = self._stranger(tensor, storage)
         elif self.ops[index].sealed and not _inside_function():
             index = self._unsealed(tensor, index)
@@ -169,16 +174,16 @@ class Dataflow:
         else:
             inputs = [max(storage.first_holder, storage.writer)] if storage and storage.first_holder >= 0 else []
         if not inputs:
-            if tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= self._first_node:
-                self._trace.complete = False  # computed in this step, but out of sight, as in TorchScript
             op = self._describe(Op(OUTSIDE, sources=Source.OUTSIDE.value), tensor)
+            if (node := node_of(tensor)) is not None and node._sequence_nr() >= self._first_node:
+                op.unseen, self._trace.complete = True, False  # computed in this step, as in TorchScript
             op.origin = None if id(tensor) in self.made_unseen else op.origin
-            op.is_state = id(tensor) in self.state
+            op.is_state = self.is_state(tensor)
             op.imported = storage is not None and tensor.is_cpu and not tensor.untyped_storage().resizable()
             return self.add(op)
         maker = self.ops[inputs[0]]
         op = self._describe(Op("alias", maker.where), tensor, *inputs)
-        if tensor.is_leaf:
+        if node_of(tensor) is None:
             op.name, op.cut = type(tensor).__name__ if tensor.requires_grad else "alias", maker.live
         elif maker.sealed:
             return self._unsealed(tensor, inputs[0])
@@ -186,7 +191,7 @@ class Dataflow:
 
     def _unsealed(self, tensor: Tensor, inner: int) -> int:
         """The result of a custom autograd Function, which has a graph only after the Function has returned."""
-        node: Any = tensor.grad_fn
+        node = node_of(tensor)
         name = "custom Function" if node is None else node.name().removesuffix("Backward")
         op = self._describe(Op(name, self.ops[inner].sealed or self.ops[inner].where), tensor, inner)
         if name == "_DDPSink":  # DDP passes the loss through it unchanged
@@ -215,7 +220,7 @@ class Dataflow:
 
 
 def _has_storage(tensor: Tensor) -> bool:
-    return is_ordinary(tensor) and tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return is_ordinary(tensor) and has_storage(tensor)
 
 
 def next_node() -> int:

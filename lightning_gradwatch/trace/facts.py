@@ -93,6 +93,8 @@ class Op:
     imported: bool = False
     """The result was made from Python or NumPy values."""
     floating: bool = True
+    unseen: bool = False
+    """It stands for a value that the step computed where the tracer cannot follow."""
     is_state: bool = False
     """In a replay: a value that the module holds, which the first run of the step may have changed."""
     grad_off: Where | None = None

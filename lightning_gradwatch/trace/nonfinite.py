@@ -17,6 +17,10 @@ class Stage(Enum):
     """Its result is not finite, and its data was too large to be read whole."""
     FORWARD = auto()
     BACKWARD = auto()
+    HOOK = auto()
+    """What was sent back to its result was finite, and what arrived was not."""
+    UNSEEN = auto()
+    """It is only the first that the tracer could measure."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,12 @@ def _behind(trace: Trace, backward: Pass, index: int) -> Origin | None:
     if op is None or nan is None:
         return None
     origin = _in_forward(trace.ops, op) or Origin(Stage.BACKWARD, op, nan)
-    inputs = (trace.ops[index] for index in origin.op.inputs)
-    if origin.stage is Stage.FORWARD and any(source.name == OUTSIDE and source.extent.sampled for source in inputs):
+    inputs = [trace.ops[index] for index in origin.op.inputs]
+    if any(source.unseen or not source.extent.known for source in (origin.op, *inputs) if source.floating):
+        return replace(origin, stage=Stage.UNSEEN)
+    if origin.stage is Stage.BACKWARD and not nodes[index].got.finite and nodes[index].senders:
+        return replace(origin, stage=Stage.HOOK)
+    if origin.stage is Stage.FORWARD and any(source.name != PARAMETER and source.extent.sampled for source in inputs):
         return replace(origin, stage=Stage.INPUT_OR_FORWARD)
     return origin
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..measure.blocks import has_storage
 from . import calls, frames, graph
 from .dataflow import Dataflow, next_node
 from .extents import Extents, is_ordinary
@@ -172,7 +173,7 @@ class Recorder:
         fed = any(live and id(tensor) in values for tensor, live in zip(call.tensors, call.live, strict=True))
         for live in (True, False):  # such as the values and the indices of `max`
             # A view made with gradients off claims to require them, but leads nowhere.
-            group = [t for t in outputs if (t.requires_grad and not (t.is_leaf and fed)) == live]
+            group = [t for t in outputs if (t.requires_grad and not (calls.node_of(t) is None and fed)) == live]
             group = [t for t in group if not any(t is given for given in call.tensors)] or (
                 [t for t in group if fed and not t.requires_grad]
             )
@@ -265,7 +266,7 @@ _METADATA = frozenset(
 def _is_computed(call: Call, result: Tensor) -> bool:
     """Whether the call has worked out all of this result from other tensors, so that reading it costs no more."""
     if any(result is tensor for tensor in call.tensors):  # written in place, perhaps only in part
-        return result.grad_fn is not None and call.name != "__setitem__" and calls.looks_like_write(call.name)
+        return calls.node_of(result) is not None and call.name != "__setitem__" and calls.looks_like_write(call.name)
     shares_memory = result._is_view() or call.name in ("data", "detach") or not is_ordinary(result)
     return bool(call.values) and not shares_memory and not any(_same_memory(result, t) for t in call.tensors[:1])
 
@@ -275,5 +276,5 @@ def _version(tensor: Tensor) -> int:
 
 
 def _same_memory(first: Tensor, second: Tensor) -> bool:
-    strided = all(is_ordinary(tensor) and tensor.layout is torch.strided for tensor in (first, second))
+    strided = all(is_ordinary(tensor) and has_storage(tensor) for tensor in (first, second))
     return strided and first.numel() > 0 and first.data_ptr() == second.data_ptr()

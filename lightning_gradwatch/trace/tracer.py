@@ -20,6 +20,7 @@ from .facts import Trace
 from .recorder import Call, Recorder, Subject
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+_SKIPPED = "<skipped>"
 _open: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
@@ -82,10 +83,11 @@ class Tracer(modes.InvisibleMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        name = None
+        name: str | None = None
+        run: Callable[[Any, Any, Any], Any] = _call
         try:
             caller = sys._getframe(1)
-            kwargs = modes.complete_arguments(func, args, kwargs, caller)
+            kwargs, run = modes.complete_arguments(func, args, kwargs, caller), modes.caller_in_place_of(caller)
             self._keep_fast_paths(caller)
             name = calls.name_of(func) if self._recording() else None
             if name is not None and not self.recorder.follows(name, args, kwargs):
@@ -93,7 +95,7 @@ class Tracer(modes.InvisibleMode):
         except Exception as error:
             self.error = self.error or error
         if name is None:
-            return func(*args, **kwargs)
+            return run(func, args, kwargs)
         if func in _BACKWARD:
             with ExitStack() as stack:
                 self._guarded(lambda: stack.enter_context(self.recorder.backward(args[0], self._fail)))
@@ -101,21 +103,20 @@ class Tracer(modes.InvisibleMode):
                 self._guarded(stack.close)
             return result
         if name is _SKIPPED:
-            result = func(*args, **kwargs)
+            result = run(func, args, kwargs)
             if not args or result is not args[0]:
                 self.recorder.flow.made_unseen.add(id(result))
             return result
-        call: Call | None = self._guarded(self.recorder.before, name, func, args, kwargs)
-        result = func(*args, **kwargs)
+        call: Call | None = self._record(self.recorder.before, name, func, args, kwargs)
+        result = run(func, args, kwargs)
         if call is not None:
-            self._guarded(self.recorder.after, call, result)
+            self._record(self.recorder.after, call, result)
         return result
 
     def _recording(self) -> bool:
         if self.paused or self._closed or self.error or threading.get_ident() != self._thread:
             return False
-        # Tensors inside `vmap` and its kin must not escape it, and `torch.jit.trace` would record our measurements.
-        if torch._C._functorch.peek_interpreter_stack() is not None or torch._C._is_tracing():
+        if modes.is_being_captured():
             self.recorder.lost_sight()
             return False
         return True
@@ -133,6 +134,16 @@ class Tracer(modes.InvisibleMode):
             if frame is None:
                 self._hiding_from = None
                 modes.HIDE_MODES.release(self)
+
+    def _record(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():
+                return action(*args)
+        except RuntimeError:  # torch refuses a question about an unusual tensor, which costs only this call
+            self.recorder.trace.complete &= not self.recorder.in_batch
+        except Exception as error:
+            self._fail(error)
+        return None
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -157,7 +168,8 @@ class Tracer(modes.InvisibleMode):
             self._guarded(self.detach)
 
 
-_SKIPPED = "<skipped>"
+def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
 
 
 def _detach_all() -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,12 @@ import torch
 from torch import Tensor
 
 from ...measure.blocks import has_storage
-from .random_state import RandomState, random_state_reader
+from .global_state import RandomState, random_state_reader
+from .stand_in import Withheld, slot_values
 
 MOST_BYTES = 32 << 20
 _MOST_BATCHES = 32
-_DEPTH = 6
+_MOST_PARTS = 2000
 
 
 @dataclass(slots=True)
@@ -26,6 +29,8 @@ class Batch:
     data: Any
     index: int
     random_state: RandomState
+    entries: dict[Any, Any] | None
+    """Of a dictionary as it came, because steps often pop their labels."""
     loss: Tensor | None = None
     size: int = 0
 
@@ -39,14 +44,14 @@ class KeptBatches:
         self._random_state = random_state_reader(device)
 
     def add(self, data: Any, index: int) -> None:
-        self.batches.append(Batch(data, index, self._random_state()))
+        self.batches.append(Batch(data, index, self._random_state(), data.copy() if type(data) is dict else None))
 
     def batch_ends(self, loss: Tensor | None) -> None:
         """The step goes on with another batch. `loss` has no graph."""
         if not self.batches:
             return
         latest = self.batches[-1]
-        latest.loss, latest.size = loss, sum(map(_size, leaves(latest.data)))
+        latest.loss, latest.size = loss, sum(map(_size, leaves((latest.data, latest.entries))))
         if len(self.batches) >= _MOST_BATCHES or sum(batch.size for batch in self.batches) > MOST_BYTES:
             self.batches.pop()
             self.dropped_some = True
@@ -56,40 +61,52 @@ class KeptBatches:
         self.dropped_some = False
 
 
-def leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    """What a batch holds in its containers and attributes."""
-    parts: Any = None
-    if isinstance(value, dict):
-        parts = dict.values(value)
-    elif isinstance(value, (list, tuple)):
-        parts = value
-    elif hasattr(value, "__dict__") and not isinstance(value, (Tensor, np.ndarray)) and not callable(value):
-        parts = vars(value).values()
-    if parts is None or not depth:
-        yield value
-    else:
-        for part in list(parts):
-            yield from leaves(part, depth - 1)
+def leaves(batch: Any) -> list[Any]:
+    """What a batch holds in its containers and attributes, the nearest first. None of the user's code is run."""
+    found, waiting, seen = [], [batch], set()
+    for value in waiting:
+        if id(value) in seen and type(value) not in (int, float, str):
+            continue
+        seen.add(id(value))
+        if (parts := _parts(value)) is None:
+            found.append(value)
+        else:
+            waiting += islice(parts, max(0, _MOST_PARTS - len(waiting)))
+    return found
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.values(value)
+    if issubclass(kind, (list, tuple)):
+        return list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+    if issubclass(kind, (Tensor, np.ndarray, ModuleType, Withheld)) or callable(value):
+        return None
+    parts = list(object.__getattribute__(value, "__dict__").values()) if kind.__dictoffset__ else []
+    return [*parts, *slot_values(value).values()] or None
 
 
 def same_data(real: Any, replayed: Any, current: Callable[[Tensor], Tensor]) -> bool:
     """Whether the replay has left its batch as it found it. If not, the step changes it, and had done so before."""
-    ours, theirs = list(leaves(real)), list(leaves(replayed))
+    ours, theirs = leaves(real), leaves(replayed)
     pairs = zip(ours, theirs, strict=True)
     return len(ours) == len(theirs) and all(_same(first, second, current) for first, second in pairs)
 
 
 def _same(first: Any, second: Any, current: Callable[[Tensor], Tensor]) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
+    if issubclass(type(first), Tensor) and issubclass(type(second), Tensor):
         second = current(second)
         if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
             return False
         if not (has_storage(first) and has_storage(second)) or first.is_set_to(second):
             return True
         return bool(((first == second) | (first.isnan() & second.isnan())).all())
-    if isinstance(first, np.ndarray):
+    if type(first) is type(second) is np.ndarray and first.dtype.kind != "O":
         return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
-    return first is second or not isinstance(first, (int, float, str, Tensor)) or bool(first == second)
+    if type(first) in (int, float, str) and type(second) is not Withheld:
+        return first is second or bool(first == second)
+    return not isinstance(first, Tensor) or type(second) is Withheld
 
 
 def _size(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -9,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...compat import hooks
 from ...compat import trainer as compat
 from ...compat.packages import is_a, package_of
+from ...measure.blocks import has_storage
 from ...notices import no_warnings
 from ...run import NotReplayable
 from ...trace import graph
 from ...trace.facts import Trace
-from ...trace.nonfinite import first_nonfinite
+from ...trace.nonfinite import Origin, Stage, first_nonfinite
 from ...trace.tracer import Tracer
 from .batches import MOST_BYTES, Batch, KeptBatches, leaves, same_data
-from .random_state import random_state_restored, set_random_state
+from .global_state import global_state_restored, set_random_state
 from .stand_in import StandIns, Withheld
 from .write_guard import RawAccessGuard, WriteGuard
 
@@ -38,27 +41,36 @@ class TrainerReplayer:
     def trace_nonfinite(self, watched: Sequence[Tensor | None], slots: Sequence[int], tracer: OpenTracer) -> Trace:
         if compat.step_fetches_its_data(self._trainer):
             raise NotReplayable("the step fetches its own data")
+        if hooks.others_watch_every_module():
+            raise NotReplayable("a global module hook would see the step twice")
         reason = "running it again gave finite gradients"
         if self.kept.dropped_some:
             reason = f"the batch at fault was not kept, as those of one step take over {MOST_BYTES >> 20} MB"
-        with random_state_restored(self._device), no_warnings(), torch.enable_grad():
+        with global_state_restored(self._device), no_warnings(), torch.enable_grad():
             for batch in reversed(self.kept.batches):
-                trace, loss = self._replay(batch, watched, tracer)
+                stand_ins = self._stand_ins()
+                trace, loss = self._replay(batch, stand_ins, watched, tracer)
                 if (origin := first_nonfinite(trace, slots)) is None:
                     continue
-                if origin.from_state:
-                    reason = "the module holds a tensor that is not finite, which this very step may have made so"
+                if origin.from_state or (_comes_from_outside(origin, batch) and stand_ins.state_holds_nan()):
+                    reason = "the module holds a value that is not finite, which this very step may have made so"
                 elif batch.loss is not None and loss is not None and _is_finite(loss) != _is_finite(batch.loss):
                     reason = "running it again gave another loss"
                 else:
                     return trace
         raise NotReplayable(reason)
 
-    def _replay(self, batch: Batch, watched: Sequence[Tensor | None], open_tracer: OpenTracer) -> tuple[Trace, Any]:
+    def _stand_ins(self) -> StandIns:
         stand_ins: StandIns = StandIns(lambda value: self._substitute(value, stand_ins))
+        return stand_ins
+
+    def _replay(
+        self, batch: Batch, stand_ins: StandIns, watched: Sequence[Tensor | None], open_tracer: OpenTracer
+    ) -> tuple[Trace, Any]:
+        stand_ins.in_batch = True
+        data = stand_ins.of(batch.data if batch.entries is None else {**batch.entries, **batch.data})
+        stand_ins.in_batch = False
         module = _muted(stand_ins.of(self._trainer.lightning_module))
-        data = stand_ins.of(batch.data)
-        state = set(stand_ins.tensors) - set(map(id, leaves(data)))
         tensors = [copy if isinstance(copy := stand_ins.of(tensor), Tensor) else None for tensor in watched]
         arguments = compat.step_arguments(self._trainer, data, batch.index)
         set_random_state(batch.random_state, self._device)
@@ -68,7 +80,7 @@ class TrainerReplayer:
             stack.callback(tracer.detach)
             tracer.start()
             tracer.batch_starts()
-            tracer.recorder.flow.state = state
+            tracer.recorder.flow.is_state = lambda tensor: id(tensor) in stand_ins.state
             stack.callback((raw_access := RawAccessGuard(guard)).leave_stack)
             raw_access.enter_stack()
             with self._trainer.precision_plugin.train_step_context():
@@ -87,7 +99,7 @@ class TrainerReplayer:
     def _substitute(self, value: Any, stand_ins: StandIns) -> Any:
         if value is self._trainer:
             return _TrainerView(self._trainer, stand_ins)
-        homes = [base.__module__ or "" for base in type(value).__mro__]
+        homes = [str(base.__module__) for base in type(value).__mro__]
         if is_a(value, "Logger") and any("lightning" in home for home in homes):
             return package_of(self._trainer).loggers.logger.DummyLogger()
         if any(home.startswith("lightning_gradwatch.") for home in homes) and is_a(value, "Callback"):
@@ -124,6 +136,13 @@ def _backward(loss: Tensor, stand_ins: StandIns, guard: WriteGuard) -> None:
             leaf.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
         others = any(id(leaf) not in stand_ins.tensors and not guard.is_new(leaf) for leaf in reached)
     loss.backward(inputs=own if others else None)  # reentrant checkpointing refuses `inputs`
+
+
+def _comes_from_outside(origin: Origin, batch: Batch) -> bool:
+    """Whether the bad value entered as a number or as a tensor that was not the batch's."""
+    tensors = [part for part in leaves(batch.data) if isinstance(part, Tensor) and has_storage(part)]
+    clean_batch = origin.stage is Stage.INPUT and all(map(_is_finite, tensors))
+    return clean_batch or origin.op.imported or any(map(math.isnan, origin.op.numbers))
 
 
 def _is_finite(loss: Tensor) -> bool:

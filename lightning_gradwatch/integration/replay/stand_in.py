@@ -8,19 +8,27 @@ from __future__ import annotations
 
 import builtins
 import copyreg
+import functools
+import math
 import os
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from copy import deepcopy
 from enum import Enum
+from multiprocessing.pool import Pool
+from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...measure.blocks import has_storage
 from ...run import NotReplayable
 from ...trace.extents import is_ordinary
 from ...trace.frames import is_users, is_users_file
@@ -29,10 +37,14 @@ MOST_BYTES = 128 << 20
 _MOST_BYTES_OF_ONE_VALUE = 32 << 20
 _LARGEST_COPIED_ARRAY = 8 << 20
 _BYTES_PER_OBJECT = 200
+_LARGEST_STATISTIC = 1 << 16
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, types.CodeType})
 _STATELESS = (Enum, np.generic, np.dtype, np.ufunc, torch.jit.ScriptFunction, torch.device, torch.layout)
 _STATELESS_HOMES = ("typing", "logging", "_abc", "torch._ops")
+# Another thread or process would write without a guard.
+_STARTS_WORKERS = (threading.Thread, Executor, BaseProcess, Pool)
+_HOMES_OF_WORKERS = ("threading", "concurrent", "concurrent.futures", "multiprocessing", "multiprocessing.pool")
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
@@ -62,26 +74,28 @@ class _PrivateGlobals(dict[str, Any]):
 
     def __init__(self, real: dict[str, Any], copy: Callable[[Any], Any]) -> None:
         super().__init__({name: value for name, value in real.copy().items() if _is_dunder(name)})
-        self.setdefault("__builtins__", builtins)
-        self._real, self._copy = real, copy
+        self["__builtins__"] = {**vars(builtins), "__import__": self._import}
+        self._real, self.copy_of = real, copy
+
+    def _import(self, *args: Any, **kwargs: Any) -> Any:
+        return self.copy_of(builtins.__import__(*args, **kwargs))
 
     def __missing__(self, name: str) -> Any:
-        self[name] = self._copy(self._real[name])
+        self[name] = self.copy_of(self._real[name])
         return self[name]
 
 
 class _PrivateModule(types.ModuleType):
     """A Python module of the user's, as its copied functions see it."""
 
-    def __init__(self, names: _PrivateGlobals) -> None:
-        super().__init__(names["__name__"])
-        vars(self)["_names"] = names
+    def __init__(self, real: types.ModuleType, names: _PrivateGlobals) -> None:
+        super().__init__(real.__name__)
+        vars(self).update(_real=real, _names=names)
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self._names[name]
-        except KeyError:
-            raise AttributeError(name) from None
+        if name not in self._names:
+            self._names[name] = self._names.copy_of(getattr(self._real, name))
+        return self._names[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._names[name] = value
@@ -94,6 +108,10 @@ class StandIns:
         """`substitute` may return something to use in place of a copy, or None."""
         self.tensors: dict[int, Tensor] = {}
         """The stand-ins that are tensors, by their own id."""
+        self.state: set[int] = set()
+        """Those of them that are no part of the batch."""
+        self.in_batch = False
+        self._saw_nan = False
         self._substitute = substitute
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._globals: dict[int, _PrivateGlobals] = {}
@@ -107,16 +125,24 @@ class StandIns:
         try:
             with torch._C.DisableTorchFunction():
                 return self._copy(value)
-        except (_TooLarge, RecursionError):
+        except Exception as error:
             while len(self._copies) > known:
                 self._copies.popitem()
             self._spent = spent
-            return self._keep(value, Withheld(f"a {type(value).__name__} that is too large to copy"))
+            why = "is too large to copy" if isinstance(error, (_TooLarge, RecursionError)) else "cannot be copied"
+            return self._keep(value, Withheld(f"a {type(value).__name__} that {why}"))
         finally:
             self._limit = limit
 
+    def state_holds_nan(self) -> bool:
+        """Whether a number or a small array or tensor outside the batch is NaN."""
+        small = (self.tensors[key] for key in self.state if self.tensors[key].numel() <= _LARGEST_STATISTIC)
+        return self._saw_nan or any(has_storage(tensor) and bool(tensor.isnan().any()) for tensor in small)
+
     def _copy(self, value: Any) -> Any:
         kind = type(value)
+        if issubclass(kind, (float, np.floating)) and not self.in_batch:
+            self._saw_nan |= math.isnan(value)
         if kind in _ATOMS:
             return value
         if id(value) in self._copies:
@@ -126,7 +152,11 @@ class StandIns:
             return self._copy(value.__repr__.__self__)
         if (substitute := self._substitute(value)) is not None:
             return self._keep(value, substitute)
-        if issubclass(kind, _STATELESS) or (kind.__module__ or "").startswith(_STATELESS_HOMES):
+        if (
+            kind.__name__.startswith("cython_function")
+            or issubclass(kind, _STATELESS)
+            or str(kind.__module__).startswith(_STATELESS_HOMES)
+        ):
             return value
         for kinds, copy in self._ways():
             if issubclass(kind, kinds):
@@ -136,6 +166,7 @@ class StandIns:
     def _ways(self) -> list[tuple[Any, Callable[[Any], Any]]]:
         return [
             (Tensor, self._tensor),
+            (torch.jit.ScriptModule, self._script_module),
             (np.ndarray, self._array),
             (type, self._class),
             (types.FunctionType, self._function),
@@ -146,6 +177,8 @@ class StandIns:
             (property, lambda held: property(*map(self._copy, (held.fget, held.fset, held.fdel)))),
             (weakref.ref, lambda reference: reference if reference() is None else weakref.ref(self._copy(reference()))),
             (torch.Generator, lambda generator: generator.clone_state()),
+            (types.MappingProxyType, lambda view: types.MappingProxyType(self._container(dict(view)))),
+            (type(functools.cache(int)), self._cached_function),
             (tuple(_LOCKS), lambda lock: _LOCKS[type(lock)]()),
         ]
 
@@ -165,11 +198,25 @@ class StandIns:
         copy = self._keep(tensor, Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad))
         vars(copy).update(self._container(vars(tensor)))
         self.tensors[id(copy)] = copy
+        if not self.in_batch:
+            self.state.add(id(copy))
+        return copy
+
+    def _script_module(self, module: torch.jit.ScriptModule) -> Any:
+        """Its state lies in C++, so it is copied whole, weights and all."""
+        originals = [*module.parameters(), *module.buffers()]
+        self._spend(sum(tensor.nbytes for tensor in originals))
+        copy = deepcopy(module)
+        for original, tensor in zip(originals, [*copy.parameters(), *copy.buffers()], strict=True):
+            self.tensors[id(tensor)] = self._keep(original, tensor.detach_().requires_grad_(original.requires_grad))
         return copy
 
     def _array(self, array: Any) -> Any:
         if array.nbytes <= _LARGEST_COPIED_ARRAY:
             self._spend(array.nbytes)
+            if array.dtype.kind == "O":
+                return np.frompyfunc(self._copy, 1, 1)(array, out=np.empty_like(array))
+            self._saw_nan |= array.dtype.kind == "f" and not self.in_batch and bool(np.isnan(array).any())
             return np.array(array) if isinstance(array, np.memmap) else array.copy(order="K")
         view = array.view()
         view.flags.writeable = False
@@ -190,19 +237,14 @@ class StandIns:
     def _object(self, value: Any) -> Any:
         kind = type(value)
         # A copy's finalizer would close what the original still uses, and nobody would ever wake a copy that waits.
-        if hasattr(kind, "__del__") or kind is threading.Condition:
+        if hasattr(kind, "__del__") or issubclass(kind, (threading.Condition, *_STARTS_WORKERS)):
             return Withheld(f"a {kind.__name__}, which cannot be copied")
         try:
             copy = object.__new__(self._copy(kind))
         except TypeError:  # part of its state lies in C
             return self._rebuilt(value)
         attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
-        slots = [
-            member
-            for base in kind.__mro__
-            for member in vars(base).values()
-            if type(member) is types.MemberDescriptorType
-        ]
+        slots = slot_values(value)
         if not attributes and not slots and type(copy) is kind:
             return value  # a marker, which is known by its identity
         self._keep(value, copy)
@@ -210,11 +252,8 @@ class StandIns:
         for name, item in attributes.items():
             is_registry = name in ("_modules", "_parameters", "_buffers")
             object.__getattribute__(copy, "__dict__")[name] = self._copy(item) if is_registry else copy_part(item)
-        for member in slots:
-            try:
-                member.__set__(copy, self._copy(member.__get__(value)))
-            except AttributeError:  # not set
-                continue
+        for name, item in slots.items():
+            object.__setattr__(copy, name, self._copy(item))
         return copy
 
     def _rebuilt(self, value: Any) -> Any:
@@ -241,25 +280,43 @@ class StandIns:
             copy[self._copy(key)] = self._copy(item)
         return copy
 
-    def _class(self, kind: type) -> type:
+    def _class(self, kind: type) -> Any:
         """A class of the user's is copied too, for its attributes and for the globals and closures of its methods."""
+        if issubclass(kind, _STARTS_WORKERS):
+            return Withheld("another thread or process")
         members = dict(vars(kind))
-        methods = [member for member in members.values() if isinstance(member, types.FunctionType)]
-        if not (_is_users_module(sys.modules.get(kind.__module__)) or any(map(_is_users_method, methods))):
+        methods = [
+            getattr(member, "__func__", None) if type(member) is staticmethod else member for member in members.values()
+        ]
+        functions = [method for method in methods if isinstance(method, types.FunctionType)]
+        own = _is_users_module(sys.modules.get(kind.__module__)) or any(map(_is_users_method, functions))
+        if not own or issubclass(kind, (Enum, BaseException)):
             return kind
-        if "__slots__" in members or issubclass(kind, (Enum, BaseException)):
-            return kind
-        copy = type.__new__(type(kind), kind.__name__, (_Blank,), {})
-        try:
-            copy.__bases__ = tuple(_Blank if base is object else self._copy(base) for base in kind.__bases__)
-        except TypeError:  # a base is written in C
-            return kind
-        self._keep(kind, copy)
+        copy = self._keep(kind, self._empty_class(kind))
         for name, member in members.items():
-            if name not in ("__dict__", "__weakref__"):
-                is_data = _is_dunder(name) and not isinstance(member, types.FunctionType)
+            made_anew = (
+                type(member) in (types.MemberDescriptorType, types.GetSetDescriptorType) or name == "_backward_cls"
+            )
+            if not made_anew:
+                is_data = _is_dunder(name) and not isinstance(member, (types.FunctionType, staticmethod, classmethod))
                 type.__setattr__(copy, name, member if is_data else self.of(member))
         return copy
+
+    def _empty_class(self, kind: type) -> type:
+        """Where possible it is made without its metaclass and `__init_subclass__`, which may register it."""
+        bases = tuple(map(self._copy, kind.__bases__))
+        slots = {"__slots__": vars(kind)["__slots__"]} if "__slots__" in vars(kind) else {}
+        if not slots:
+            with suppress(TypeError):  # a base has slots, or is written in C
+                copy = type.__new__(type(kind), kind.__name__, (_Blank,), {})
+                copy.__bases__ = tuple(_Blank if base is object else base for base in bases)
+                return copy
+        return type(kind)(kind.__name__, bases, slots)
+
+    def _cached_function(self, function: Any) -> Any:
+        wrapped = function.__wrapped__
+        own = isinstance(wrapped, types.FunctionType) and is_users(wrapped.__code__)
+        return functools.lru_cache(**function.cache_parameters())(self._copy(wrapped)) if own else function
 
     def _function(self, function: Any) -> Any:
         if "_torchdynamo_orig_callable" in vars(function):
@@ -281,17 +338,31 @@ class StandIns:
     def _builtin(self, function: Any) -> Any:
         """A method such as `history.append` belongs to its object."""
         owner = function.__self__
-        if not isinstance(owner, (list, dict, set, Tensor, np.ndarray)) and not hasattr(owner, "__setstate__"):
+        if owner is None or isinstance(owner, (type, types.ModuleType)) or type(owner).__name__ == "PyCapsule":
             return function
-        return function if isinstance(owner, type) else getattr(self._copy(owner), function.__name__)
+        if type(owner).__module__.startswith("pybind11"):
+            return function
+        return getattr(self._copy(owner), function.__name__)
 
     def _python_module(self, module: types.ModuleType) -> types.ModuleType:
-        return _PrivateModule(self._private(vars(module))) if _is_users_module(module) else module
+        private = _is_users_module(module) or module.__name__ in _HOMES_OF_WORKERS
+        return _PrivateModule(module, self._private(vars(module))) if private else module
 
     def _private(self, names: dict[str, Any]) -> _PrivateGlobals:
         if id(names) not in self._globals:
             self._globals[id(names)] = _PrivateGlobals(names, self.of)
         return self._globals[id(names)]
+
+
+def slot_values(value: Any) -> dict[str, Any]:
+    """What an object holds in `__slots__`, by name."""
+    found = {}
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(member) is types.MemberDescriptorType:
+                with suppress(AttributeError):  # not set
+                    found[name] = member.__get__(value)
+    return found
 
 
 def _is_dunder(name: str) -> bool:
