@@ -21,7 +21,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import pytest
 import torch
-from support import attachments
+
+pytest.register_assert_rewrite("support")
+from support import attachments  # noqa: E402
 
 runpy.run_path(str(Path(__file__).parent / "startup" / "sitecustomize.py"))
 for package in ("lightning.pytorch", "pytorch_lightning"):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -178,3 +179,17 @@ def run_script(code, **environment):
     printed = (done.stdout + done.stderr).decode(errors="replace")
     assert done.returncode == 0, printed
     return printed
+
+
+def rendered(watch):
+    """Every finding with its step, without what changes with an edit of the tests or with the processor."""
+    text = "\n".join(f"step {finding.step}: {finding}" for finding in watch.findings)
+    text = re.sub(r"\S*/(\w+\.py)", r"\1", text)
+    text = re.sub(r"(?<=\.py:)\d+|^ +\d+(?= \|)", "N", text, flags=re.MULTILINE)
+    return re.sub(r"\b\d\.\d(?=e[+-]\d)", "X", text)
+
+
+def check_snapshot(watch, snapshot):
+    """After a deliberate change, `pytest --snapshot-update` rewrites them."""
+    if torch.__version__.startswith("2.13"):  # others draw other numbers, and name some operations otherwise
+        assert rendered(watch) == snapshot

@@ -4,7 +4,7 @@ import pytest
 import torch
 from faulty_models import FAULTS
 from net import Net
-from support import Cut, Manual, Unused, digest, faults, fit, only_fault, trainer_for
+from support import Cut, Manual, Unused, check_snapshot, digest, faults, fit, only_fault, trainer_for
 
 from lightning_gradwatch import GradWatch, GradWatchError
 
@@ -12,7 +12,7 @@ from lightning_gradwatch import GradWatch, GradWatchError
 @pytest.mark.parametrize(
     ("model", "check", "subject", "says", "onset", "options"), FAULTS, ids=[f[0].__name__ for f in FAULTS]
 )
-def test_fault_is_explained(model, check, subject, says, onset, options):
+def test_fault_is_explained(model, check, subject, says, onset, options, snapshot):
     options = {"steps": 40, **options}
     trainer_for(**options).fit(plain := model())
     unwatched = digest(plain)
@@ -20,6 +20,7 @@ def test_fault_is_explained(model, check, subject, says, onset, options):
     watch = fit(watched := model(), **options)
 
     assert digest(watched) == unwatched
+    check_snapshot(watch, snapshot)
     assert len(faults(watch)) <= 2
     finding = next((f for f in faults(watch) if f.check == check), None)
     assert finding, "\n".join(map(str, watch.findings))

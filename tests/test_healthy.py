@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from faulty_models import Between, WithTerm
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from net import Net
-from support import Manual, TwoOptimizers, digest, faults, fit, trainer_for
+from support import Manual, TwoOptimizers, check_snapshot, digest, faults, fit, trainer_for
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -315,13 +315,14 @@ class TinyUnits(Net):
 
 
 @pytest.mark.parametrize(("model", "options"), HEALTHY)
-def test_no_alarm_and_no_change(model, options):
+def test_no_alarm_and_no_change(model, options, snapshot):
     options = {"steps": 40, **options}
     trainer_for(**options).fit(plain := model())
     unwatched = digest(plain)
     torch.manual_seed(0)
     watch = fit(watched := model(), **options)
     assert faults(watch) == []
+    check_snapshot(watch, snapshot)
     assert len(watch.findings) <= 2
     assert digest(watched) == unwatched
 

@@ -1,0 +1,114 @@
+"""What programs and stored files may rely on, as version 0.1.0 released it. Entries may be added, and never removed."""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from model import Troubled
+from net import Net
+from support import MemoryLogger, fit, trainer_for
+
+import lightning_gradwatch as package
+from lightning_gradwatch import Finding, GradWatch
+from lightning_gradwatch.testing import assert_trains
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CALLBACK = (
+    "*, strict=False, ignore=(), frozen=(), patience=100, log_every_n_steps=None, check_every_n_steps=1, "
+    "detail='layer', histograms=False, explain=True, report=True, verbose=True"
+)
+SIGNATURES = {
+    **dict.fromkeys(("GradWatch", "GradStatsMonitor", "GradHealthMonitor", "ParamChangeMonitor"), CALLBACK),
+    "Description": "rows, remark=''",
+    "Finding": "check, severity, params, step, message, cause, help, location=None, user_location=None, "
+    "resolved_at=None, accept=()",
+    "GradWatchError": "findings",
+    "Location": "path, line, function='', source=''",
+    "Stats": "norm, rms, mean, max_abs, zero_fraction, weight_norm, update_ratio",
+    "describe": "subject",
+    "watch": "model, optimizer, **options",
+}
+CHECKS = {
+    "GradHealthMonitor": "no_grad zero_grad nonfinite_grad grad_erased stale_grad detached_loss vanishing_grad "
+    "exploding_grad dead_units",
+    "ParamChangeMonitor": "not_optimized not_updated unexpected_change unregistered rank_mismatch",
+}
+STATISTICS = "grad_norm grad_rms grad_mean grad_max_abs grad_zero_fraction weight_norm update_ratio"
+
+
+def signature(subject):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(subject).parameters.values()]
+    return str(inspect.Signature(parameters))[1:-1]
+
+
+def test_names():
+    assert {*SIGNATURES, "Severity"} <= set(package.__all__)
+    assert [severity.value for severity in package.Severity] == ["note", "warning", "error"]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    assert signature(getattr(package, name)).startswith(SIGNATURES[name])
+
+
+def test_the_signature_of_assert_trains():
+    assert signature(assert_trains) == "module, dataloader=None, *, steps=20, trainer_options=None, **options"
+
+
+@pytest.mark.parametrize("monitor", CHECKS)
+def test_check_names_and_their_monitors(monitor):
+    names, logger = CHECKS[monitor].split(), MemoryLogger()
+    callback = getattr(package, monitor)(strict=[*names, "not_observed", "internal_error"], report=False)
+    fit(Net(), callback, logger=logger, steps=2)
+    assert {f"gradwatch/flags/{name}" for name in names} <= logger.keys()
+
+
+def test_logged_keys():
+    fit(Net(), GradWatch(detail="parameter", report=False), logger=(logger := MemoryLogger()), steps=2)
+    patterns = ("{}", "layers/{}/encoder", "params/{}/head.weight")
+    keys = [pattern.format(statistic) for pattern in patterns for statistic in STATISTICS.split()]
+    keys += ["errors", "warnings", "epoch/nonfinite_steps", *(f"epoch/grad_norm_{x}" for x in ("mean", "min", "max"))]
+    assert {f"gradwatch/{key}" for key in keys} <= logger.keys()
+
+
+def test_a_checkpoint_of_format_1_opens_whole():
+    stored = torch.load(FIXTURES / "format_1_rich.ckpt", weights_only=True)["callbacks"]["GradWatch"]
+    findings = list(map(Finding.from_dict, stored["findings"]))
+    assert len({finding.check for finding in findings}) == 5
+
+    class Peeking(Troubled):
+        def on_train_start(self):
+            self.state = callback.state_dict()
+
+    callback, module = GradWatch(patience=20), Peeking()
+    trainer_for(callback, steps=15, max_epochs=2).fit(module, ckpt_path=FIXTURES / "format_1_rich.ckpt")
+    for key in ("names", "sizes", "tracks", "loss"):
+        assert module.state[key] == stored[key]
+    assert json.dumps([module.state["history"][key] for key in stored["history"]]) == json.dumps(
+        list(stored["history"].values())
+    )
+    for then, now in zip(stored["findings"], module.state["findings"], strict=True):
+        assert {key: now[key] for key in then} == then
+    # Nothing is repeated, and the vanishing gradient's streak goes on from the checkpoint.
+    assert [dataclasses.replace(finding, resolved_at=None) for finding in callback.findings[: len(findings)]] == [
+        dataclasses.replace(finding, resolved_at=None) for finding in findings
+    ]
+    assert [(finding.check, finding.step) for finding in callback.findings[len(findings) :]] == [("vanishing_grad", 19)]
+
+
+def shape(value):
+    """The keys of a JSON document, at every depth."""
+    if isinstance(value, dict):
+        return {(key, *below) for key, item in value.items() for below in {(), *shape(item)}}
+    return {path for item in value for path in shape(item)} if isinstance(value, list) else set()
+
+
+def test_a_report_of_schema_1_opens_and_no_field_has_gone():
+    stored = json.loads((FIXTURES / "report_1.json").read_text())
+    for item in stored["findings"]:
+        assert item.items() <= Finding.from_dict(item).to_dict().items()
+    fit(Troubled(), GradWatch(report="."), steps=15)
+    assert shape(stored) <= shape(json.loads(Path("report.json").read_text()))
