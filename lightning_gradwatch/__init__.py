@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .callbacks import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
+    from .core.statistics import Stats
     from .description import Description, describe
     from .findings import Finding, GradWatchError, Location, Severity
-    from .measure.statistics import Stats
     from .plain_loop import watch
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ _HOMES = {
     "callbacks": ("GradHealthMonitor", "GradStatsMonitor", "GradWatch", "ParamChangeMonitor"),
     "description": ("Description", "describe"),
     "findings": ("Finding", "GradWatchError", "Location", "Severity"),
-    "measure.statistics": ("Stats",),
+    "core.statistics": ("Stats",),
     "plain_loop": ("watch",),
 }
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .boundary import WHOLE, Boundary
-from .catalogue import CHANGE, HEALTH, STATISTICS
 from .compat.packages import Callback
+from .core.boundary import WHOLE, Boundary
+from .core.catalogue import CHANGE, HEALTH, STATISTICS
+from .core.statistics import Stats
+from .engine.options import Options
 from .findings import Finding, GradWatchError
 from .integration.results import Results
 from .integration.session import Session
-from .measure.statistics import Stats
-from .options import Options
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .core.naming import count, unwrapped
+from .core.statistics import LARGEST, NONZERO, SQUARES, SUM, is_minute, reference_level
+from .findings import printable
+from .measure.blocks import is_ordinary
 from .measure.sparsity import zero_pattern
-from .measure.statistics import LARGEST, NONZERO, SQUARES, SUM, is_minute, reference_level, sums
-from .naming import count, unwrapped
-from .notices import printable
-from .trace.extents import is_ordinary
+from .measure.statistics import sums
 from .trace.graph import leaves
 
 _COLUMNS = ("name", "shape", "gradient", "norm", "max_abs", "zeros")

@@ -14,20 +14,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .boundary import WHOLE, Boundary
-from .catalogue import CHECKS_OF_JOB
+from .core.boundary import WHOLE, Boundary
+from .core.catalogue import CHECKS_OF_JOB
+from .core.statistics import Stats
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
-from .driver import Driver
+from .engine.driver import Driver
+from .engine.options import Options
+from .engine.watcher import Watcher
 from .findings import Finding
-from .measure.statistics import Stats
-from .options import Options
+from .observe.run import Run
 from .outputs.console import Console
 from .outputs.report_files import HtmlReport, JsonReport
 from .outputs.sink import Sink
-from .run import Run
 from .trace.compiled import named_by
-from .watcher import Watcher
 
 
 class watch:
@@ -56,7 +56,7 @@ class watch:
 
     @property
     def stats(self) -> Mapping[str, Stats]:
-        return self._loop.watcher.observer.gauges.figures if self._loop.watcher else {}
+        return self._loop.watcher.observer.statistics_collector.figures if self._loop.watcher else {}
 
     def __enter__(self) -> watch:
         if self._running:

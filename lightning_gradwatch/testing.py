@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .callbacks import GradWatch
-from .catalogue import CHECKS_OF_JOB
 from .checks.not_observed import NOTHING_CHECKED
 from .compat import trainer as compat
 from .compat.packages import Callback, is_a, package_of
+from .core.catalogue import CHECKS_OF_JOB
+from .engine.options import Options, positive
 from .findings import Finding, worst_first
-from .options import Options, positive
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -15,8 +15,9 @@ from net import Net
 from ranks import on_two_ranks
 from support import Cut, NanAt, attachments, digest, fit, only_fault, run_script, trainer_for
 
-from lightning_gradwatch import GradWatch, state, watch
+from lightning_gradwatch import GradWatch, watch
 from lightning_gradwatch.checks import ZeroGrad
+from lightning_gradwatch.engine import state
 from lightning_gradwatch.testing import assert_trains
 
 pytestmark = pytest.mark.breaks_the_watcher
@@ -160,7 +161,9 @@ def test_a_state_that_cannot_be_saved_costs_neither_the_checkpoint_nor_the_findi
 
 
 def test_an_internal_error_in_another_process_reaches_the_suite():
-    run_script("from support import *\nfrom lightning_gradwatch import state\nstate.dump = None\nfit(Net(), steps=1)")
+    run_script(
+        "from support import *\nfrom lightning_gradwatch.engine import state\nstate.dump = None\nfit(Net(), steps=1)"
+    )
     with open(os.environ["INTERNAL_ERRORS_FILE"]) as errors:
         assert "TypeError" in errors.read()
 

@@ -4,8 +4,8 @@ import pytest
 from ranks import on_two_ranks
 from support import fit
 
-from lightning_gradwatch.catalogue import LEVELS
 from lightning_gradwatch.checks import CHECKS
+from lightning_gradwatch.core.catalogue import LEVELS
 
 
 def run_example(code, name, options):

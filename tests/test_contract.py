@@ -14,7 +14,7 @@ from support import Cut, NanAt, TwoOptimizers, attachments, digest, fit, only_fa
 from test_healthy import BiasBeforeBatchNorm, Checkpointed, Lbfgs
 
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor, checks
-from lightning_gradwatch.measure.reader import Reader
+from lightning_gradwatch.observe.grad_reader import GradReader
 from lightning_gradwatch.outputs.timeline import Timeline
 from lightning_gradwatch.trace.recorder import Recorder
 
@@ -119,8 +119,8 @@ def test_neither_activations_nor_the_model_are_kept():
 @pytest.mark.parametrize(
     ("owner", "method", "part"),
     [
-        (Reader, "measure", "measuring"),
-        (Reader, "rebuild", "GradWatch"),
+        (GradReader, "measure", "measuring"),
+        (GradReader, "rebuild", "GradWatch"),
         (Timeline, "add_norms", "logging"),
         (Recorder, "after", "the tracer"),
         (checks.ZeroGrad, "inspect", "the check zero_grad"),

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_gradwatch import GradWatch, state, watch
+from lightning_gradwatch import GradWatch, watch
+from lightning_gradwatch.engine import state
 from lightning_gradwatch.trace.tracer import Tracer
 
 TRANSFERS = ("tolist", "item", "numpy", "__float__", "__bool__", "__int__")
@@ -134,7 +135,7 @@ def test_memory_state_and_reports_stay_flat():
                 (model(torch.randn(4, 2)) - torch.randn(4, 1)).square().mean().backward()
                 optimizer.step()
         watcher = watched._loop.watcher
-        held = pickle.dumps((watcher.publisher._timeline, watcher.observer.tracks, watcher.schedule))
+        held = pickle.dumps((watcher.publisher._timeline, watcher.observer.histories, watcher.planner))
         return len(held), len(pickle.dumps(state.dump(watcher))), Path("out/report.json").stat().st_size
 
     assert sizes(4000) == pytest.approx(sizes(1000), rel=0.15)

@@ -14,7 +14,7 @@ from ranks import on_two_ranks
 from support import Cut, NanAt, TwoOptimizers, Unused, digest, faults, trainer_for
 
 from lightning_gradwatch import GradWatch
-from lightning_gradwatch.measure.reader import Reader
+from lightning_gradwatch.observe.grad_reader import GradReader
 
 LENIENT = "ddp_find_unused_parameters_true"
 
@@ -100,7 +100,7 @@ def break_rank_one():
     class Breaking(Cut):
         def on_train_batch_start(self, batch, batch_idx):
             if self.global_rank == 1 and batch_idx == 5:
-                Reader.measure = lambda *args: 1 / 0
+                GradReader.measure = lambda *args: 1 / 0
 
     return Breaking()
 

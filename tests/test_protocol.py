@@ -19,7 +19,7 @@ from test_sharded import NEW
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradwatch import GradStatsMonitor, GradWatch, GradWatchError, watch
-from lightning_gradwatch.measure.track import Track
+from lightning_gradwatch.observe.optimizer_history import OptimizerHistory
 
 
 def rank():
@@ -178,7 +178,7 @@ def sharded(make_strategy):
     class Breaking(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if batch_idx == 5 and rank():
-                Track.add = None
+                OptimizerHistory.add = None
 
     return (
         run(None if rank() else GradWatch()),

@@ -9,9 +9,9 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from ..measure.blocks import Ints, Mask
-from ..record import StepRecord
-from ..suspicion import Need, Standing, Suspicion
+from ..core.arrays import Ints, Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Confidence, Need, Suspicion
 
 K = TypeVar("K", bound=Hashable)
 NO_SLOTS: Ints = np.zeros(0, np.int64)
@@ -19,7 +19,7 @@ NO_SLOTS: Ints = np.zeros(0, np.int64)
 
 class Check(ABC):
     name: ClassVar[str]
-    survives_ruin: ClassVar[bool] = False
+    runs_on_nonfinite_weights: ClassVar[bool] = False
     """It still runs once the weights are non-finite, when every other symptom is a mere consequence."""
     rests_on_traces: ClassVar[bool] = False
     """A trace that does not show one of its findings again resolves it."""
@@ -51,7 +51,7 @@ def look_again(chosen: Mask | Ints, need: Need, wait: int = 1, *, at_epoch_end: 
     """Ask for a measurement on behalf of some parameters, if there are any."""
     slots = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
     if len(slots):
-        yield Suspicion(slots, Standing.PENDING, need=need, wait=max(1, wait), at_epoch_end=at_epoch_end)
+        yield Suspicion(slots, Confidence.PENDING, need=need, wait=max(1, wait), at_epoch_end=at_epoch_end)
 
 
 def grouped(chosen: Mask, key: Callable[[int], K]) -> list[tuple[K, Ints]]:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from ..suspicion import Cause
-from ..trace.cuts import Gap, Missing, blame, by_grad_mode
-from ..trace.facts import Op
-from ..trace.zeros import Block, Stop
+from ..analysis.cuts import Gap, Missing, blame, by_grad_mode
+from ..analysis.zeros import Block, Stop
+from ..core.suspicion import Cause
+from ..core.trace import Op
 
 OR_FREEZE = "or freeze {subject} with `requires_grad_(False)` if {it|they} should not learn"
 
 
 def cut(op: Op) -> tuple[str, str]:
     """How an operation cuts the graph, and what to do about it."""
-    if "Checkpoint" in (op.sealed or op.where).via:
+    if "Checkpoint" in (op.in_custom_function or op.where).via:
         return "reentrant checkpointing builds no graph when no input requires a gradient", "pass `use_reentrant=False`"
-    if op.sealed or op.name == "custom Function":
+    if op.in_custom_function or op.name == "custom Function":
         return "a custom autograd Function hides it from the graph", "pass it to `apply` and return a gradient for it"
     if by_grad_mode(op):
         return "gradients are switched off while it is computed", "move the computation out of `torch.no_grad()`"

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..measure.units import WINDOW, Idle
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.facts import Op
-from ..trace.paths import silencer
+from ..analysis.paths import blocking_activation
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.trace import Op
+from ..measure.units import WINDOW
+from ..observe.collectors.idle_units import Idle
 from .base import Check, grouped, look_again, with_hint
 
 _WORTH_A_TRACE, _ENOUGH_AT_THE_END = 8, 10
@@ -47,24 +48,24 @@ class DeadUnits(Check):
     def __init__(self, patience: int) -> None:
         super().__init__(patience)
         self._idle: dict[int, Idle] = {}
-        self._killers: dict[int, Cause | None] = {}
+        self._blockers: dict[int, Cause | None] = {}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if not (self._idle or record.idle_units):
             return
         table, trace = record.params, record.trace
         waiting = {
-            slot: idle for slot, idle in self._idle.items() if idle.steps >= WINDOW and slot not in self._killers
+            slot: idle for slot, idle in self._idle.items() if idle.steps >= WINDOW and slot not in self._blockers
         }
         self._idle = {**waiting, **record.idle_units}
         steps = np.zeros(len(table), np.int64)
         steps[list(self._idle)] = [idle.steps for idle in self._idle.values()]
-        unknown = (steps > 0) & ~table.mask(list(self._killers))
+        unknown = (steps > 0) & ~table.mask(list(self._blockers))
         for slot in np.flatnonzero(unknown & (steps >= _WORTH_A_TRACE)).tolist():
             if trace and slot in trace.pass_of:
                 backward, share = trace.own_pass(slot), self._idle[slot].share
-                op = silencer(trace, backward, slot, share) if backward and slot in backward.leaves else None
-                self._killers[slot], unknown[slot] = _cause(op) if op else None, False
+                op = blocking_activation(trace, backward, slot, share) if backward and slot in backward.leaves else None
+                self._blockers[slot], unknown[slot] = _cause(op) if op else None, False
         if not record.untraceable:
             yield from look_again(unknown & (steps >= _WORTH_A_TRACE), Need.TRACE)
             yield from look_again(unknown & (steps < _WORTH_A_TRACE), Need.REVIEW, _WORTH_A_TRACE)
@@ -73,16 +74,16 @@ class DeadUnits(Check):
         # A share that is still falling belongs to units that fire rarely.
         ripe[[slot for slot, idle in self._idle.items() if 1 > idle.share_at_half > idle.share + 0.1]] = False
         blind = Cause("unexplained", "an activation, a mask or pruning keeps them off", with_hint(_ADVICE, record))
-        for killer, slots in grouped(ripe, self._killers.get):
+        for blocker, slots in grouped(ripe, self._blockers.get):
             share = min(self._idle[slot].share for slot in slots.tolist())
             symptom = f"{share:.0%}{' or more' * (len(slots) > 1)} of the units of {{subject}} get no gradient"
-            if killer:
-                yield Suspicion(slots, Standing.PROVEN, symptom, killer)
+            if blocker:
+                yield Suspicion(slots, Confidence.PROVEN, symptom, blocker)
             elif record.untraceable:
-                yield Suspicion(slots, Standing.HARMLESS, symptom, blind)
+                yield Suspicion(slots, Confidence.HARMLESS, symptom, blind)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        return record.params.mask(list(record.lively))
+        return record.params.mask(list(record.active_layers))
 
 
 def _cause(op: Op) -> Cause:

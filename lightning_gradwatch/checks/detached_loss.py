@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..record import StepRecord
-from ..suspicion import SHORT_FIT, Cause, Need, Standing, Suspicion
-from ..trace.cuts import blame
-from ..trace.facts import is_bound
-from ..trace.terms import IdleTerm, Terms
-from ..trace.zeros import Block
+from ..analysis.cuts import blame
+from ..analysis.terms import IdleTerm, Terms
+from ..analysis.zeros import Block
+from ..core.record import StepRecord
+from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
+from ..core.trace import is_bound
 from . import causes
 from .base import NO_SLOTS, Check
 
@@ -46,7 +46,7 @@ class DetachedLoss(Check):
 
     def __init__(self, patience: int) -> None:
         super().__init__(patience)
-        self._since: dict[tuple[Cause, Standing], int] = {}
+        self._since: dict[tuple[Cause, Confidence], int] = {}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (trace := record.trace) and trace.passes:
@@ -54,28 +54,28 @@ class DetachedLoss(Check):
             self._since = {key: self._since.get(key, record.step) for key in found}
         elif not record.final:
             return
-        for (cause, standing), since in self._since.items():
+        for (cause, confidence), since in self._since.items():
             # Zeros that depend on the values may end once the model has learned a little.
-            wait = since + (1 if standing is Standing.PROVEN else SHORT_FIT - 2) - record.step
-            if wait <= 0 or (record.final and standing is Standing.PROVEN):
-                ripe = Standing.PROVEN if standing is Standing.UNPROVEN else standing
+            wait = since + (1 if confidence is Confidence.PROVEN else SHORT_FIT - 2) - record.step
+            if wait <= 0 or (record.final and confidence is Confidence.PROVEN):
+                ripe = Confidence.PROVEN if confidence is Confidence.UNPROVEN else confidence
                 yield Suspicion(NO_SLOTS, ripe, _SYMPTOM, cause)
             else:
-                yield Suspicion(NO_SLOTS, Standing.PENDING, cause=cause, need=Need.TRACE, wait=wait)
+                yield Suspicion(NO_SLOTS, Confidence.PENDING, cause=cause, need=Need.TRACE, wait=wait)
 
 
-def _judge(term: IdleTerm) -> tuple[Cause, Standing] | None:
+def _judge(term: IdleTerm) -> tuple[Cause, Confidence] | None:
     if term.cut:
         how, remedy = causes.cut(term.cut)
         where = blame(term.cut) if blame(term.cut).location else term.joined.where
         advice = f"{remedy}, or leave the term out of the loss if it is only there to be logged"
-        return Cause("cut", f"the term derives from trainable parameters, but {how}", advice, where), Standing.PROVEN
+        return Cause("cut", f"the term derives from trainable parameters, but {how}", advice, where), Confidence.PROVEN
     stop = term.stop
     if stop is None or stop.block is Block.GATE:
         return None
     cause = causes.of_stop(stop)
     cause = Cause("zeros", cause.text, cause.help, cause.where if cause.where.location else term.joined.where)
     if stop.block >= Block.DEADLOCK:
-        return cause, Standing.PROVEN
+        return cause, Confidence.PROVEN
     floor = stop.op is not None and is_bound(stop.op.name)  # such as free bits, or a margin that is met
-    return cause, Standing.HARMLESS if floor else Standing.UNPROVEN
+    return cause, Confidence.HARMLESS if floor else Confidence.UNPROVEN

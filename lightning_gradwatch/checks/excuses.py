@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..measure.statistics import is_minute, reference_level
-from ..measure.table import ParamTable
-from ..naming import owner
-from ..record import StepRecord
+from ..core.arrays import Mask
+from ..core.naming import owner
+from ..core.params import ParamTable
+from ..core.record import StepRecord
+from ..core.statistics import is_minute, reference_level
 
 
 def too_small(table: ParamTable, *, at_best: bool = False) -> Mask:
-    levels = table.best if at_best else table.level
+    levels = table.best if at_best else table.log10_rms
     return table.learning & is_minute(levels, table.size, reference_level(levels[table.learning]))
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..measure.blocks import Ints, Mask
-from ..measure.track import GROWTH, SPIKE, Surge, Track
-from ..naming import owner
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.paths import biggest_change, source_of_large_value
+from ..analysis.paths import biggest_change, source_of_large_value
+from ..core.arrays import Ints, Mask
+from ..core.naming import owner
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..observe.optimizer_history import GROWTH, SPIKE, NormSpike, OptimizerHistory
 from .base import Check, look_again, with_hint
 
 _REPORT_AFTER, _GIVE_UP_AFTER = 4, 20
@@ -58,75 +58,75 @@ class ExplodingGrad(Check):
     """
 
     name = "exploding_grad"
-    survives_ruin = True
+    runs_on_nonfinite_weights = True
 
     def __init__(self, patience: int) -> None:
         super().__init__(patience)
-        self._blasts: dict[Track, _Blast] = {}
+        self._blasts: dict[OptimizerHistory, _Blast] = {}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        for track, surge in record.surges:
-            if track not in self._blasts and (symptom := _symptom(record, surge)):
-                self._blasts[track] = _blast(record, track, symptom, surge.typical)
-        for track in record.tracks:
-            if track not in self._blasts and track.steps == 2 and min(track.totals, default=0) > _HUGE:
-                blast = _blast(record, track, f"is {track.totals[-1]:.1e} from the start", 1.0)
-                if track.totals[-1] > _HUGE**2 or _culprit(record, track, blast, orders=4):
-                    self._blasts[track] = blast
-        for track, blast in list(self._blasts.items()):
-            yield from self._follow(record, track, blast)
+        for history, jump in record.spikes:
+            if history not in self._blasts and (symptom := _symptom(record, jump)):
+                self._blasts[history] = _blast(record, history, symptom, jump.typical)
+        for history in record.histories:
+            if history not in self._blasts and history.steps == 2 and min(history.totals, default=0) > _HUGE:
+                blast = _blast(record, history, f"is {history.totals[-1]:.1e} from the start", 1.0)
+                if history.totals[-1] > _HUGE**2 or _culprit(record, history, blast, orders=4):
+                    self._blasts[history] = blast
+        for history, blast in list(self._blasts.items()):
+            yield from self._follow(record, history, blast)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         calm = record.params.nothing()
-        for track, blast in list(self._blasts.items()):
-            if blast.reported and not track.ruined and max(track.totals, default=0) < 10 * blast.typical:
-                calm[track.slots] = True
-                del self._blasts[track]
+        for history, blast in list(self._blasts.items()):
+            if blast.reported and not history.weights_nonfinite and max(history.totals, default=0) < 10 * blast.typical:
+                calm[history.slots] = True
+                del self._blasts[history]
         return calm
 
-    def _follow(self, record: StepRecord, track: Track, blast: _Blast) -> Iterator[Suspicion]:
+    def _follow(self, record: StepRecord, history: OptimizerHistory, blast: _Blast) -> Iterator[Suspicion]:
         age = record.step - blast.step
         if blast.reported and age > _GIVE_UP_AFTER:
             return
-        cause = _culprit(record, track, blast, orders=2)
+        cause = _culprit(record, history, blast, orders=2)
         symptom = f"the gradient norm {blast.symptom}, in {{subject}}"
-        hopeless = record.final or track.ruined or bool(record.untraceable)
+        hopeless = record.final or history.weights_nonfinite or bool(record.untraceable)
         if blast.reported:
             need = Need.NOTHING if cause or hopeless else Need.TRACE
             yield Suspicion(
-                blast.slots, Standing.PENDING, symptom, cause or _vague(record, blast), need=need, amends=True
+                blast.slots, Confidence.PENDING, symptom, cause or _vague(record, blast), need=need, amends=True
             )
         elif cause or hopeless or age >= _REPORT_AFTER:
             blast.reported = True
-            yield Suspicion(blast.slots, Standing.PROVEN, symptom, cause or _vague(record, blast))
+            yield Suspicion(blast.slots, Confidence.PROVEN, symptom, cause or _vague(record, blast))
             if not cause and not hopeless:
-                yield Suspicion(blast.slots, Standing.PENDING, need=Need.TRACE, amends=True)
+                yield Suspicion(blast.slots, Confidence.PENDING, need=Need.TRACE, amends=True)
         else:
             yield from look_again(blast.slots, Need.TRACE)
         if cause:
             blast.step = record.step - _GIVE_UP_AFTER
 
 
-def _symptom(record: StepRecord, surge: Surge) -> str:
-    loss_ran_away = abs(surge.loss) > 10 * abs(record.loss.first)
-    spike = surge.norm > SPIKE * surge.peak and surge.norm > (1000 if record.clipped else 100) * surge.typical
-    if spike and (surge.earlier_steps >= _OPENING_STEPS or loss_ran_away):
-        return f"jumps from about {surge.typical:.1e} to {surge.norm:.1e} at step {surge.step}"
+def _symptom(record: StepRecord, jump: NormSpike) -> str:
+    loss_ran_away = abs(jump.loss) > 10 * abs(record.loss.first)
+    spike = jump.norm > SPIKE * jump.peak and jump.norm > (1000 if record.clipped else 100) * jump.typical
+    if spike and (jump.earlier_steps >= _OPENING_STEPS or loss_ran_away):
+        return f"jumps from about {jump.typical:.1e} to {jump.norm:.1e} at step {jump.step}"
     # Where the loss is out of sight, the norm must speak louder.
-    beyond_doubt = math.isnan(surge.loss) and surge.norm > 10 * GROWTH * surge.first
-    if surge.norm > GROWTH * surge.first > 0 and (loss_ran_away or beyond_doubt):
-        return f"has grown from {surge.first:.1e} to {surge.norm:.1e} by step {surge.step}"
+    beyond_doubt = math.isnan(jump.loss) and jump.norm > 10 * GROWTH * jump.first
+    if jump.norm > GROWTH * jump.first > 0 and (loss_ran_away or beyond_doubt):
+        return f"has grown from {jump.first:.1e} to {jump.norm:.1e} by step {jump.step}"
     return ""
 
 
-def _blast(record: StepRecord, track: Track, symptom: str, typical: float) -> _Blast:
-    table, slots = record.params, track.slots
+def _blast(record: StepRecord, history: OptimizerHistory, symptom: str, typical: float) -> _Blast:
+    table, slots = record.params, history.slots
     norms = np.nan_to_num(table.norm[slots])
     with np.errstate(all="ignore"):
         grown = np.log10(norms / np.sqrt(table.size[slots])) - table.first[slots] > 2
     slots = slots[(norms >= 0.1 * norms.max()) | (grown & (norms >= 1e-4 * norms.max()))]
     last = table.names[slots.max()]
-    return _Blast(record.step, slots, symptom, owner(last) or last, min(typical, track.first or typical))
+    return _Blast(record.step, slots, symptom, owner(last) or last, min(typical, history.first or typical))
 
 
 def _vague(record: StepRecord, blast: _Blast) -> Cause:
@@ -134,9 +134,14 @@ def _vague(record: StepRecord, blast: _Blast) -> Cause:
     return Cause("surge", text, with_hint("lower the learning rate, scale the data, or clip the gradients", record))
 
 
-def _culprit(record: StepRecord, track: Track, blast: _Blast, orders: float) -> Cause | None:
+def _culprit(record: StepRecord, history: OptimizerHistory, blast: _Blast, orders: float) -> Cause | None:
     trace = record.trace
-    if trace is None or track.last_step != record.step or track.ruined or track.totals[-1] < SPIKE * blast.typical:
+    if (
+        trace is None
+        or history.last_step != record.step
+        or history.weights_nonfinite
+        or history.totals[-1] < SPIKE * blast.typical
+    ):
         return None
     slot = int(blast.slots[np.argmax(np.nan_to_num(record.params.norm[blast.slots]))])
     backward = trace.own_pass(slot)
@@ -147,7 +152,7 @@ def _culprit(record: StepRecord, track: Track, blast: _Blast, orders: float) -> 
     if from_data:
         text, advice = f"the data that goes into {op.label} is very large", "scale the data, or lower the learning rate"
     elif op is not change.op:
-        text = f"{op.label} makes values as large as {op.extent.size:.0e}, which then multiply the gradient"
+        text = f"{op.label} makes values as large as {op.value_range.size:.0e}, which then multiply the gradient"
         advice = "bound the result, or keep a divisor away from zero"
     elif op.is_loss:
         return None

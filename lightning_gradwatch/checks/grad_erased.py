@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.frames import NOWHERE, Where
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.where import NOWHERE, Where
 from .base import Check, grouped, look_again, with_hint
 
 _PROOF = 3
@@ -47,20 +47,22 @@ class GradErased(Check):
         self._calm_audits = 0
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table, fates = record.params, record.fates
-        dropped = table.dropped & table.learning & (table.absent > 0) & ~table.driven & ~table.must_not_change
+        table, events = record.params, record.events
+        dropped = (
+            table.dropped & table.learning & (table.absent > 0) & ~table.updated_externally & ~table.must_not_change
+        )
         if record.trace:
-            for slot in np.flatnonzero(dropped | (fates.discarded if fates else False)).tolist():
+            for slot in np.flatnonzero(dropped | (events.discarded if events else False)).tolist():
                 clears = (clear for clear in record.trace.clears.get(slot, []) if clear.unused)
                 clear = next(clears, None) or record.trace.eraser(slot)
                 self._lines[slot] = clear.where if clear else NOWHERE
         yield from self._dropped(record, dropped)
-        if fates:
-            yield from self._discarded(record, fates.discarded & ~dropped, waiting=fates.waiting)
+        if events:
+            yield from self._discarded(record, events.discarded & ~dropped, waiting=events.waiting)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         table = record.params
-        return table.nothing() if kind == "discarded" else (table.absent == 0) | table.driven
+        return table.nothing() if kind == "discarded" else (table.absent == 0) | table.updated_externally
 
     def _dropped(self, record: StepRecord, dropped: Mask) -> Iterator[Suspicion]:
         table = record.params
@@ -70,21 +72,21 @@ class GradErased(Check):
         yield from look_again(unseen, Need.TRACE)
         yield from look_again(dropped & (table.absent < _PROOF), Need.REVIEW)
         whole = table.nothing()
-        for track in record.tracks:
-            whole[track.slots] = (table.absent[track.slots] > 0)[table.trainable[track.slots]].all()
+        for history in record.histories:
+            whole[history.slots] = (table.absent[history.slots] > 0)[table.trainable[history.slots]].all()
         for where, slots in grouped(dropped & ~unseen, lambda slot: self._lines.get(slot, NOWHERE)):
             advice = "clear gradients before `backward` or after `step`; to freeze a layer, use `requires_grad_(False)`"
             text = "it is cleared after `backward` and before the optimizer's step"
             cause = Cause("dropped", text, with_hint(advice, record), where)
             certain = (whole[slots].all() or where.via == "zero_grad") and table.absent[slots].min() >= _PROOF
-            standing = Standing.PROVEN if certain else Standing.UNPROVEN
-            yield Suspicion(slots, standing, _SYMPTOM, cause, table.absent[slots])
+            confidence = Confidence.PROVEN if certain else Confidence.UNPROVEN
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, table.absent[slots])
 
     def _discarded(self, record: StepRecord, discarded: Mask, *, waiting: bool) -> Iterator[Suspicion]:
         table = record.params
         was_read = table.column("gradient_was_read", False)
         was_read |= discarded & (record.trace is not None and record.trace.gradients_used)
-        discarded = discarded & table.learning & ~was_read & ~table.driven
+        discarded = discarded & table.learning & ~was_read & ~table.updated_externally
         self._audits += 1
         self._calm_audits = 0 if discarded.any() else self._calm_audits + 1
         counts = self.tally(record, "discards", discarded, was_read | (self._calm_audits > _LONGEST_WINDOW))
@@ -102,4 +104,4 @@ class GradErased(Check):
             cause = Cause(
                 "discarded", text, with_hint("clear gradients only after the optimizer's step", record), where
             )
-            yield Suspicion(slots, Standing.PROVEN if seen[slots].all() else Standing.HARMLESS, _SYMPTOM, cause)
+            yield Suspicion(slots, Confidence.PROVEN if seen[slots].all() else Confidence.HARMLESS, _SYMPTOM, cause)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..measure.track import unusual_gap
-from ..record import ALWAYS_HINT, StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.cuts import Gap, explainer
-from ..trace.facts import Trace
+from ..analysis.cuts import Gap, explainer
+from ..core.arrays import Mask
+from ..core.record import ALWAYS_HINT, StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.trace import Trace
+from ..observe.optimizer_history import unusual_gap
 from . import causes
 from .base import Check, grouped, look_again, with_hint
 from .excuses import are_copies
@@ -64,7 +64,7 @@ class NoGrad(Check):
         yield from self._idle_optimizers(record)
         if not table.absent.any():
             return
-        excused = table.dropped | table.driven | table.must_not_change | table.settled(self.name)
+        excused = table.dropped | table.updated_externally | table.must_not_change | table.settled(self.name)
         # `zero_grad(set_to_none=False)` leaves zeros where there would be None.
         chosen = table.learning & (table.absent > 0) & (table.is_none | table.had_nonzero) & ~excused
         due = table.absent >= unusual_gap(table, np.arange(len(table)))
@@ -77,8 +77,8 @@ class NoGrad(Check):
                     "; the line is unknown, as part of the step cannot be traced (TorchScript, `vmap` or a thread)"
                 )
             cause = Cause("unreached", text, advice)
-            standing = Standing.HARMLESS if table.had_nonzero[slot] else Standing.UNPROVEN
-            return Verdict(standing, cause) if table.is_none[slot] else EXCUSED
+            confidence = Confidence.HARMLESS if table.had_nonzero[slot] else Confidence.UNPROVEN
+            return Verdict(confidence, cause) if table.is_none[slot] else EXCUSED
 
         yield from self._streaks.follow(
             record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, chosen), blind
@@ -99,13 +99,13 @@ class NoGrad(Check):
             found = filter(None, map(explainer(record.trace), slots.tolist()))
             cuts = Counter(causes.of_missing(missing) for missing in found if missing.gap is Gap.CUT)
             cause = cuts.most_common(1)[0][0] if cuts else cause
-        yield Suspicion(slots, Standing.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
+        yield Suspicion(slots, Confidence.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         table = record.params
         if kind == "idle_optimizer":
             return table.trainable
-        return ((table.absent == 0) & (table.steps > 0) & (kind != "no_graph")) | table.driven
+        return ((table.absent == 0) & (table.steps > 0) & (kind != "no_graph")) | table.updated_externally
 
     def _judge(self, record: StepRecord, trace: Trace, chosen: Mask) -> Judge:
         table, explain = record.params, explainer(trace)
@@ -118,18 +118,22 @@ class NoGrad(Check):
         def judge(slot: int) -> Verdict | None:
             if (missing := found[slot]) is None:
                 return None
-            if not table.is_none[slot] and (missing.gap is Gap.WITHHELD or (missing.op and missing.op.sealed)):
+            if not table.is_none[slot] and (
+                missing.gap is Gap.WITHHELD or (missing.op and missing.op.in_custom_function)
+            ):
                 return EXCUSED  # the graph does reach it, so the zeros are real
             if slot in self._copies:
-                return Verdict(Standing.HARMLESS, _COPY)
+                return Verdict(Confidence.HARMLESS, _COPY)
             cause, had = causes.of_missing(missing), bool(table.had_nonzero[slot])
             if missing.gap in (Gap.CUT, Gap.WITHHELD):
-                return Verdict(Standing.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
+                return Verdict(Confidence.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
             if had and missing.gap is not Gap.NO_BACKWARD:
                 text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
-                return Verdict(Standing.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
+                return Verdict(Confidence.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
             return (
-                Verdict(Standing.PROVEN, cause, 5) if missing.gap is Gap.DEAD_END else Verdict(Standing.UNPROVEN, cause)
+                Verdict(Confidence.PROVEN, cause, 5)
+                if missing.gap is Gap.DEAD_END
+                else Verdict(Confidence.UNPROVEN, cause)
             )
 
         return judge
@@ -139,20 +143,20 @@ class NoGrad(Check):
         unknown = Cause("unreached", "`backward` did not reach {subject} on this step", "use {it|them} on every step")
         for cause, slots in grouped(unused, lambda s: causes.of_missing(found) if (found := explain(s)) else unknown):
             advice = f"{cause.help}; if skipping is intended, use `DDPStrategy(find_unused_parameters=True)`"
-            yield Suspicion(slots, Standing.PROVEN, _SYMPTOM + ", which DDP waits for", replace(cause, help=advice))
+            yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM + ", which DDP waits for", replace(cause, help=advice))
 
     def _idle_optimizers(self, record: StepRecord) -> Iterator[Suspicion]:
         table = record.params
-        for track in record.tracks:
-            if not track.idle or not len(slots := track.slots[~table.must_not_change[track.slots]]):
+        for history in record.histories:
+            if not history.idle or not len(slots := history.slots[~table.must_not_change[history.slots]]):
                 continue
-            if track.idle < 3:
+            if history.idle < 3:
                 yield from look_again(slots, Need.AUDIT)
             cause = Cause(
                 "idle_optimizer",
-                f"{track.name} steps, but every parameter that it holds has `requires_grad=False`",
+                f"{history.name} steps, but every parameter that it holds has `requires_grad=False`",
                 "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`",
             )
-            wasted = track.idle >= 3 and record.fates is not None and record.fates.fruitless
-            standing = Standing.PROVEN if wasted else Standing.UNPROVEN
-            yield Suspicion(slots, standing, _SYMPTOM, cause, np.full(len(slots), track.idle))
+            wasted = history.idle >= 3 and record.events is not None and record.events.fruitless
+            confidence = Confidence.PROVEN if wasted else Confidence.UNPROVEN
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, np.full(len(slots), history.idle))

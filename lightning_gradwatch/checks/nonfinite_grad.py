@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..record import ALWAYS_HINT, NonFinite, Outcome, StepRecord
-from ..suspicion import Cause, Standing, Suspicion
-from ..trace.nonfinite import Stage, first_nonfinite
+from ..analysis.nonfinite import Stage, first_nonfinite
+from ..core.arrays import Mask
+from ..core.record import ALWAYS_HINT, NonFinite, Outcome, StepRecord
+from ..core.suspicion import Cause, Confidence, Suspicion
 from .base import Check
 
 _SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
@@ -43,53 +43,59 @@ class NonFiniteGrad(Check):
     """
 
     name = "nonfinite_grad"
-    survives_ruin = True
+    runs_on_nonfinite_weights = True
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
         event, table = record.nonfinite, record.params
         if event is None or event.outcome is not Outcome.APPLIED:
             return
         if event.bad_weights is None or not event.bad_weights.any():
-            yield Suspicion(np.flatnonzero(event.params), Standing.PROVEN, _SYMPTOM, _origin(event))
+            yield Suspicion(np.flatnonzero(event.params), Confidence.PROVEN, _SYMPTOM, _origin(event))
         elif not (event.bad_weights & table.settled(self.name)).any():
-            yield _spoiled(record, event.bad_weights, "the last update, or a write since then,")
+            yield _bad_weights(record, event.bad_weights, "the last update, or a write since then,")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if record.moves and record.moves.spoiled.any() and not any(track.ruined for track in record.tracks):
-            yield _spoiled(record, record.moves.spoiled, "the optimizer's update")
+        if (
+            record.changes
+            and record.changes.made_nonfinite.any()
+            and not any(history.weights_nonfinite for history in record.histories)
+        ):
+            yield _bad_weights(record, record.changes.made_nonfinite, "the optimizer's update")
         if (event := record.nonfinite) is None:
             return
         slots = np.flatnonzero(event.params)
         collapsed = event.scale is not None and event.scale < _LOWEST_SCALE
         if event.outcome is Outcome.CLEANED:
             cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
-            yield Suspicion(slots, Standing.HARMLESS, _SYMPTOM, cause)
-        elif event.outcome is Outcome.SKIPPED and (collapsed or event.track.skipped >= _MOST_SKIPS):
+            yield Suspicion(slots, Confidence.HARMLESS, _SYMPTOM, cause)
+        elif event.outcome is Outcome.SKIPPED and (collapsed or event.history.skipped >= _MOST_SKIPS):
             origin = first_nonfinite(record.trace, slots.tolist()) if record.trace else None
             text = (
-                f"the gradient scaler has skipped {event.track.skipped} steps in a row, at a scale of {event.scale:g}"
+                f"the gradient scaler has skipped {event.history.skipped} steps in a row, at a scale of {event.scale:g}"
             )
             advice = "no scale cures this: look for NaN in the forward pass, or use bf16"
             if origin:
                 cause = Cause("skipped", f"{text}; it starts in {origin.op.label}", advice, origin.op.where)
             else:
                 cause = Cause("skipped", text, f"{advice}; {ALWAYS_HINT}")
-            yield Suspicion(slots, Standing.PROVEN, _SYMPTOM, cause)
+            yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         finite = record.params.nothing()
-        for track in record.tracks:
-            finite[track.slots] = kind in ("skipped", "gradient") and not track.skipped and not track.ruined
+        for history in record.histories:
+            finite[history.slots] = (
+                kind in ("skipped", "gradient") and not history.skipped and not history.weights_nonfinite
+            )
         return finite
 
 
-def _spoiled(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
+def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
     slots = np.flatnonzero(weights)
     advice = "lower the learning rate, and check the optimizer's settings and any code that writes to the weights"
     if any(record.params.dtypes[slot] == "float16" for slot in slots):
         advice = 'Adam\'s `eps` of 1e-8 is zero in float16: set `eps=1e-4`, or use "16-mixed" or bfloat16'
     cause = Cause("weights", f"{writer} made the weights non-finite, with no bad gradient before it", advice)
-    return Suspicion(slots, Standing.PROVEN, "{subject} {holds|hold} NaN or infinite weights", cause)
+    return Suspicion(slots, Confidence.PROVEN, "{subject} {holds|hold} NaN or infinite weights", cause)
 
 
 def _origin(event: NonFinite) -> Cause:

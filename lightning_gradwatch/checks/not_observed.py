@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..record import StepRecord
-from ..suspicion import Cause, Standing, Suspicion
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Suspicion
 from .base import NO_SLOTS, Check
 
 NOTHING_CHECKED = "nothing was checked"
@@ -52,14 +52,16 @@ class NotObserved(Check):
         table = record.params
         if record.hidden:
             cause = Cause("hidden", record.hidden, "for every check, run a few steps in a single process, without that")
-            yield Suspicion(NO_SLOTS, Standing.HARMLESS, _SYMPTOM, cause)
+            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, _SYMPTOM, cause)
         elif record.compiled:
             text = "compiled code cannot be traced, so detached_loss is off and findings have no line"
-            yield Suspicion(NO_SLOTS, Standing.HARMLESS, _SYMPTOM, Cause("compiled", text, record.untraceable))
-        if record.fates and len(slots := np.flatnonzero(table.driven & record.fates.received & (table.steps == 0))):
-            yield Suspicion(slots, Standing.HARMLESS, "{subject} {is|are} trained out of sight", _BY_HAND)
-        if record.final and not (table.driven | (table.last_step >= 0) | (table.owed_since >= 0)).any():
+            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, _SYMPTOM, Cause("compiled", text, record.untraceable))
+        if record.events and len(
+            slots := np.flatnonzero(table.updated_externally & record.events.received & (table.steps == 0))
+        ):
+            yield Suspicion(slots, Confidence.HARMLESS, "{subject} {is|are} trained out of sight", _BY_HAND)
+        if record.final and not (table.updated_externally | (table.last_step >= 0) | (table.owed_since >= 0)).any():
             text = "no optimizer step and no gradient was seen in this fit"
             cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
-            if not any(track.skipped for track in record.tracks):
-                yield Suspicion(NO_SLOTS, Standing.HARMLESS, NOTHING_CHECKED, cause)
+            if not any(history.skipped for history in record.histories):
+                yield Suspicion(NO_SLOTS, Confidence.HARMLESS, NOTHING_CHECKED, cause)

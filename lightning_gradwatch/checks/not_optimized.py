@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
 from .base import Check, grouped, look_again
 from .excuses import are_copies
 
@@ -55,7 +55,7 @@ class NotOptimized(Check):
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         table, fed = record.params, record.params.nothing()
         if record.loose_gradient is not None:
-            fed = record.loose_gradient & (record.fates.received if record.fates else True)
+            fed = record.loose_gradient & (record.events.received if record.events else True)
         if (table.optimized | ~table.trainable).all() and not self._suspects:
             return
         excused = self.recovered(record, "") | table.must_not_change
@@ -71,12 +71,12 @@ class NotOptimized(Check):
             if where:
                 text = "a new tensor was registered as {subject} after the optimizer was built"
                 advice = "change the values in place, or give the new tensor to the optimizer with `add_param_group`"
-                yield Suspicion(slots, Standing.PROVEN, _SYMPTOM, Cause("replaced", text, advice, where))
+                yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, Cause("replaced", text, advice, where))
             else:
                 yield Suspicion(
-                    slots, Standing.HARMLESS if copy else Standing.PROVEN, _SYMPTOM, _COPY if copy else _LEFT_OUT
+                    slots, Confidence.HARMLESS if copy else Confidence.PROVEN, _SYMPTOM, _COPY if copy else _LEFT_OUT
                 )
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         table = record.params
-        return table.optimized | ~table.trainable | table.driven
+        return table.optimized | ~table.trainable | table.updated_externally

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Ints, Mask
-from ..measure.statistics import reference_level
-from ..record import StepRecord
-from ..suspicion import SHORT_FIT, Cause, Need, Standing, Suspicion
+from ..core.arrays import Ints, Mask
+from ..core.record import StepRecord
+from ..core.statistics import reference_level
+from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
 from .base import Check, grouped, look_again
 from .excuses import biases_of, too_small
 
@@ -53,7 +53,7 @@ class NotUpdated(Check):
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         table = record.params
-        chosen = table.learning & ~table.driven & ~table.must_not_change
+        chosen = table.learning & ~table.updated_externally & ~table.must_not_change
         still = self._count_standstills(record)
         if not (still.any() or (np.maximum(table.resting_since, table.owed_since) >= 0).any()):
             return
@@ -61,27 +61,27 @@ class NotUpdated(Check):
         yield from self._stuck(record, chosen & ~table.has_moved & (table.resting_since < 0) & (still > 0), still)
         if len(slots := np.flatnonzero(chosen & (table.owed_since >= 0) & (table.last_step < 0))):
             # In a plain loop that never steps, all backward passes fall within one step.
-            endless = record.fates is not None and record.fates.passes >= SHORT_FIT and not record.fates.used.any()
-            standing = Standing.PROVEN if endless else Standing.UNPROVEN
-            yield Suspicion(slots, standing, _SYMPTOM, _NEVER_STEPPED, record.step - table.owed_since[slots])
+            endless = record.events is not None and record.events.passes >= SHORT_FIT and not record.events.used.any()
+            confidence = Confidence.PROVEN if endless else Confidence.UNPROVEN
+            yield Suspicion(slots, confidence, _SYMPTOM, _NEVER_STEPPED, record.step - table.owed_since[slots])
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         table = record.params
-        moved = record.moves.moved if record.moves else table.nothing()
+        moved = record.changes.moved if record.changes else table.nothing()
         by_kind = {"never_stepped": table.last_step >= 0, "zero_rate": table.resting_since < 0}
-        recovered: Mask = moved | table.driven | ~table.trainable | by_kind.get(kind, False)
+        recovered: Mask = moved | table.updated_externally | ~table.trainable | by_kind.get(kind, False)
         return recovered
 
     def _count_standstills(self, record: StepRecord) -> Ints:
-        table, moves = record.params, record.moves
-        if moves is None:
+        table, changes = record.params, record.changes
+        if changes is None:
             return self.tally(record, "audits", table.nothing(), table.nothing())
         rate = table.column("rate_when_audited", np.nan)
         warming_up = table.lr > rate
-        rate[moves.stepped] = table.lr[moves.stepped]
-        unmoved = moves.stepped & ~moves.moved & (table.absent == 0) & ~warming_up
-        table.column("weight_when_audited", np.nan)[moves.stepped] = moves.weight[moves.stepped]
-        return self.tally(record, "audits", unmoved, moves.moved | warming_up)
+        rate[changes.stepped] = table.lr[changes.stepped]
+        unmoved = changes.stepped & ~changes.moved & (table.absent == 0) & ~warming_up
+        table.column("weight_when_audited", np.nan)[changes.stepped] = changes.weight[changes.stepped]
+        return self.tally(record, "audits", unmoved, changes.moved | warming_up)
 
     def _resting(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
         table = record.params
@@ -101,18 +101,18 @@ class NotUpdated(Check):
             if scheduled:
                 text += ", since the scheduler took it there" if fell else ", and the scheduler has not raised it"
                 advice = 'check that the schedule\'s length and its "interval" are both in steps, or both in epochs'
-            standing = Standing.UNPROVEN if scheduled and others_move else Standing.PROVEN
-            yield Suspicion(slots, standing, _SYMPTOM, Cause("zero_rate", text, advice), rest[slots])
+            confidence = Confidence.UNPROVEN if scheduled and others_move else Confidence.PROVEN
+            yield Suspicion(slots, confidence, _SYMPTOM, Cause("zero_rate", text, advice), rest[slots])
 
     def _stuck(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
         table = record.params
         if not chosen.any():
             return
-        faint = chosen & (table.level < reference_level(table.level[table.learning]) - 3)
+        faint = chosen & (table.log10_rms < reference_level(table.log10_rms[table.learning]) - 3)
         chosen = chosen & ~too_small(table) & ~biases_of(table, faint, table.has_moved)
         yield from look_again(chosen & (still < _PROOF), Need.AUDIT)
         weight_rms = table.column("weight_when_audited", np.nan) / np.sqrt(np.maximum(table.size, 1))
-        update = table.lr * np.minimum(1, 10**table.level)  # Adam's or SGD's, whichever is smaller
+        update = table.lr * np.minimum(1, 10**table.log10_rms)  # Adam's or SGD's, whichever is smaller
 
         def rounding_dtype(slot: int) -> str:
             dtype = table.dtypes[slot]
@@ -125,4 +125,6 @@ class NotUpdated(Check):
                 "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
             )
             cause = Cause("rounding", text, advice) if dtype else _UNEXPLAINED
-            yield Suspicion(slots, Standing.PROVEN if dtype else Standing.UNPROVEN, _SYMPTOM, cause, table.steps[slots])
+            yield Suspicion(
+                slots, Confidence.PROVEN if dtype else Confidence.UNPROVEN, _SYMPTOM, cause, table.steps[slots]
+            )

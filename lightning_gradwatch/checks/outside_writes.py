@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.facts import Source, Write
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.trace import Source, Write
 from .base import grouped, look_again, with_hint
 from .streaks import EXCUSED, Verdict
 
@@ -33,10 +33,10 @@ class OutsideWrites:
         self._seen: dict[int, _Sightings] = {}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table, moves = record.params, record.moves
-        written = moves.written.copy() if moves else table.nothing()
+        table, changes = record.params, record.changes
+        written = changes.written.copy() if changes else table.nothing()
         if record.touched is not None:  # a version counter also moves when the values do not
-            written |= record.touched & ~(moves.compared & moves.stepped if moves else table.nothing())
+            written |= record.touched & ~(changes.compared & changes.stepped if changes else table.nothing())
         if record.trace:
             written[[slot for slot, writes in record.trace.writes.items() if any(w.onto_itself for w in writes)]] = True
         if not written.any():
@@ -44,8 +44,8 @@ class OutsideWrites:
         written &= table.exists & ~table.write_known & (~table.is_buffer | table.must_not_change)
         if record.batches <= 1:  # initialisation from the first batch
             written &= ~table.learning | table.must_not_change
-        if moves:
-            table.write_known |= moves.follows & ~table.learning & ~table.must_not_change
+        if changes:
+            table.write_known |= changes.follows & ~table.learning & ~table.must_not_change
         written &= ~table.write_known
         table.write_known |= written & table.settled("unexpected_change")
 
@@ -55,37 +55,39 @@ class OutsideWrites:
                 yield from look_again(slots, need)
                 yield from look_again(slots, need, wait, at_epoch_end=record.starts_epoch)
             else:
-                table.write_known[slots] = verdict.standing is not Standing.UNPROVEN
+                table.write_known[slots] = verdict.confidence is not Confidence.UNPROVEN
             lasted = np.full(len(slots), record.batches)
-            yield Suspicion(slots, verdict.standing, _SYMPTOM, verdict.cause, lasted)
+            yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, lasted)
 
     def _assess(self, record: StepRecord, slot: int) -> tuple[Verdict, int]:
         """The verdict so far, and in how many steps to look again, or 0 if it is final."""
-        table, moves = record.params, record.moves
+        table, changes = record.params, record.changes
         seen = self._seen.setdefault(slot, _Sightings())
         seen.period = record.step - seen.step if seen.count else 1
         seen.count, seen.step = seen.count + 1, record.step
-        if moves:
-            drastic = moves.drift[slot] > max(0.3 * moves.weight[slot], 10 * moves.update[slot])
-            seen.harmful += bool((moves.undone[slot] and not moves.pinned[slot]) or drastic)
+        if changes:
+            drastic = changes.drift[slot] > max(0.3 * changes.weight[slot], 10 * changes.update[slot])
+            seen.harmful += bool((changes.undone[slot] and not changes.pinned[slot]) or drastic)
         if writes := record.trace.writes.get(slot) if record.trace else None:
             seen.verdict = _judge(record, slot, writes, seen)
         elif seen.verdict is None:
             if record.untraceable or seen.count >= _MOST_UNTRACED:
                 return _blind(record, slot, seen), seen.period * (seen.count < 3)
-            if table.must_not_change[slot] and moves and moves.written[slot] and seen.period > 1:
+            if table.must_not_change[slot] and changes and changes.written[slot] and seen.period > 1:
                 return _blind(record, slot, seen), 0
-            once = not table.learning[slot] and moves is not None and bool(moves.written[slot])
+            once = not table.learning[slot] and changes is not None and bool(changes.written[slot])
             return _blind(record, slot, _Sightings(1)) if once else EXCUSED, seen.period
         if seen.count < seen.verdict.after:
-            return replace(seen.verdict, standing=Standing.HARMLESS) if record.starts_epoch else EXCUSED, seen.period
+            return replace(
+                seen.verdict, confidence=Confidence.HARMLESS
+            ) if record.starts_epoch else EXCUSED, seen.period
         return seen.verdict, 0
 
 
 def _phase(record: StepRecord, slot: int) -> str:
-    if record.moves is None or not record.moves.written[slot]:
+    if record.changes is None or not record.changes.written[slot]:
         return "between two steps"
-    if not record.moves.written_early[slot]:
+    if not record.changes.written_early[slot]:
         return "during the batch"
     return "between two epochs" if record.starts_epoch else "between two batches"
 
@@ -95,24 +97,26 @@ def _blind(record: StepRecord, slot: int, seen: _Sightings) -> Verdict:
     table = record.params
     advice = with_hint("look for in-place operations, `.data` and `load_state_dict`", record)
     cause = Cause("written", f"something writes to {{subject}} {_phase(record, slot)}", advice)
-    if table.must_not_change[slot] and record.moves and record.moves.written[slot]:
-        return Verdict(Standing.PROVEN, cause)
+    if table.must_not_change[slot] and record.changes and record.changes.written[slot]:
+        return Verdict(Confidence.PROVEN, cause)
     if table.learning[slot]:
-        return Verdict(Standing.PROVEN, cause) if seen.harmful >= 2 else EXCUSED
-    if table.trainable[slot] or record.moves is None or not record.moves.written[slot]:
+        return Verdict(Confidence.PROVEN, cause) if seen.harmful >= 2 else EXCUSED
+    if table.trainable[slot] or record.changes is None or not record.changes.written[slot]:
         return EXCUSED
-    return Verdict(Standing.UNPROVEN if seen.count >= 3 and table.size[slot] > 1 else Standing.HARMLESS, cause)
+    return Verdict(Confidence.UNPROVEN if seen.count >= 3 and table.size[slot] > 1 else Confidence.HARMLESS, cause)
 
 
 def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings) -> Verdict:
-    table, moves = record.params, record.moves
+    table, changes = record.params, record.changes
     own = [write for write in writes if write.op.where.location]
     phase = _phase(record, slot)
 
-    def fault(write: Write, text: str, advice: str, standing: Standing = Standing.PROVEN, after: int = 0) -> Verdict:
+    def fault(
+        write: Write, text: str, advice: str, confidence: Confidence = Confidence.PROVEN, after: int = 0
+    ) -> Verdict:
         label = "an assignment to `.data`" if write.op.name == "data=" else write.op.label
         label = "`load_state_dict`" if write.op.where.via == "load_state_dict" else label
-        return Verdict(standing, Cause("written", f"{label} {text}", advice, write.op.where), after)
+        return Verdict(confidence, Cause("written", f"{label} {text}", advice, write.op.where), after)
 
     if table.must_not_change[slot]:
         return fault(writes[-1], f"writes to {{subject}} {phase}, although `frozen` lists {{it|them}}", _KEEP_IT)
@@ -122,7 +126,7 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
     for write in own:
         sources |= Source(write.op.sources)
     origin = own[-1].op.origin
-    if not table.learning[slot] or table.driven[slot]:
+    if not table.learning[slot] or table.updated_externally[slot]:
         from_others = sources & (Source.LEARNED | Source.OUTSIDE | Source.GRADIENT) or origin is None or origin - {slot}
         accidental = next((write for write in own if write.hidden or not write.guarded), None)
         if table.trainable[slot] or table.size[slot] <= 1:
@@ -130,10 +134,10 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
         if accidental or not from_others:
             return fault(accidental or own[-1], f"changes {{subject}} in place {phase}, although frozen", _KEEP_IT)
         return fault(
-            own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant", Standing.HARMLESS
+            own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant", Confidence.HARMLESS
         )
 
-    if moves is None or moves.drift[slot] == 0:  # put back before the next step
+    if changes is None or changes.drift[slot] == 0:  # put back before the next step
         return EXCUSED
     if own[-1].onto_itself and any(write.replaces and not write.onto_itself for write in own):
         text = "restores {subject} from a backup that shares {its|their} memory, so the overwrite before it stays"
@@ -151,4 +155,6 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
     constraint = sources & (Source.BOUND | Source.OUTSIDE) or not own[-1].whole or own[-1].hidden
     if seen.harmful >= 2 and not constraint:
         return fault(own[-1], f"rewrites {{subject}} {phase}, which undoes the optimizer's work", advice)
-    return Verdict(Standing.PENDING, after=seen.count + 1) if seen.harmful == seen.count and not constraint else EXCUSED
+    return (
+        Verdict(Confidence.PENDING, after=seen.count + 1) if seen.harmful == seen.count and not constraint else EXCUSED
+    )

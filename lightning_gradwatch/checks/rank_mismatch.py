@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..measure.blocks import Mask
-from ..record import StepRecord
-from ..suspicion import Cause, Standing, Suspicion
-from ..trace.frames import Where
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.where import Where
 from .base import Check, grouped
 
 _UNREDUCED = Cause(
@@ -67,7 +67,7 @@ class RankMismatch(Check):
             return _UNKNOWN
 
         for found, slots in grouped(record.mismatch, cause):
-            yield Suspicion(slots, Standing.PROVEN, "{subject} {differs|differ} between ranks", found)
+            yield Suspicion(slots, Confidence.PROVEN, "{subject} {differs|differ} between ranks", found)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         return record.params.nothing() if record.mismatch is None else ~record.mismatch

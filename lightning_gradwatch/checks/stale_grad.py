@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
 from .base import Check, look_again
 
 _PILED = Cause(
@@ -46,17 +46,17 @@ class StaleGrad(Check):
     name = "stale_grad"
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if (fates := record.fates) is None:
+        if (events := record.events) is None:
             return
-        stale = (fates.piled | fates.leftover) & record.params.learning
-        counts = self.tally(record, "steps", stale, fates.used)
+        stale = (events.piled | events.leftover) & record.params.learning
+        counts = self.tally(record, "steps", stale, events.used)
         if not counts.any():
             return
         yield from look_again(counts == 1, Need.AUDIT)
-        for cause, chosen in ((_PILED, fates.piled), (_LEFTOVER, fates.leftover & ~fates.piled)):
+        for cause, chosen in ((_PILED, events.piled), (_LEFTOVER, events.leftover & ~events.piled)):
             if len(slots := np.flatnonzero(stale & chosen & (counts >= 2))):
-                yield Suspicion(slots, Standing.PROVEN, "the gradient of {subject} piles up across steps", cause)
+                yield Suspicion(slots, Confidence.PROVEN, "the gradient of {subject} piles up across steps", cause)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        fates = record.fates
-        return fates.used & ~fates.piled & ~fates.leftover if fates else record.params.nothing()
+        events = record.events
+        return events.used & ~events.piled & ~events.leftover if events else record.params.nothing()

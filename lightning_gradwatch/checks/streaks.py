@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..measure.blocks import Ints, Mask
-from ..record import StepRecord
-from ..suspicion import UNKNOWN, Cause, Need, Standing, Suspicion
-from ..trace.facts import Trace
+from ..core.arrays import Ints, Mask
+from ..core.record import StepRecord
+from ..core.suspicion import UNKNOWN, Cause, Confidence, Need, Suspicion
+from ..core.trace import Trace
 from .base import grouped
 
 _RETRACE_FACTOR = 4
@@ -17,13 +17,13 @@ _WORTH_A_NOTE = 5
 
 @dataclass(frozen=True)
 class Verdict:
-    standing: Standing
+    confidence: Confidence
     cause: Cause = UNKNOWN
     after: int = 0
     """The length of streak that a trace must have seen before the standing holds."""
 
 
-EXCUSED = Verdict(Standing.PENDING)
+EXCUSED = Verdict(Confidence.PENDING)
 Judge = Callable[[int], Verdict | None]
 
 
@@ -48,7 +48,7 @@ class Streaks:
         judge = judge_with(trace) if trace and chosen.any() else None
         last_chance = record.final or bool(record.untraceable)
 
-        def assess(slot: int) -> tuple[Standing, Cause, int, bool]:
+        def assess(slot: int) -> tuple[Confidence, Cause, int, bool]:
             length = int(lasted[slot])
             if trace and judge and slot in trace.pass_of:
                 self._known[slot] = int(since[slot]), length, judge(slot) or blind(slot)
@@ -56,17 +56,17 @@ class Streaks:
             never_any = not table.had_any[slot]
             if streak != since[slot]:
                 if not last_chance:
-                    return Standing.PENDING, UNKNOWN, int(due[slot]), False
+                    return Confidence.PENDING, UNKNOWN, int(due[slot]), False
                 verdict, traced_at = blind(slot) if due[slot] or never_any else EXCUSED, length
-            standing, wait = verdict.standing, int(length >= _RETRACE_FACTOR * traced_at)
+            confidence, wait = verdict.confidence, int(length >= _RETRACE_FACTOR * traced_at)
             if traced_at < verdict.after:
-                standing, wait = Standing.UNPROVEN, max(1, verdict.after - length)
+                confidence, wait = Confidence.UNPROVEN, max(1, verdict.after - length)
                 if not never_any and not last_chance:
-                    standing = Standing.PENDING
-            elif standing is Standing.HARMLESS and length < _WORTH_A_NOTE:
-                standing = Standing.PENDING
-            return standing, verdict.cause, wait * (not last_chance), never_any
+                    confidence = Confidence.PENDING
+            elif confidence is Confidence.HARMLESS and length < _WORTH_A_NOTE:
+                confidence = Confidence.PENDING
+            return confidence, verdict.cause, wait * (not last_chance), never_any
 
-        for (standing, cause, wait, never_any), slots in grouped(chosen, assess):
-            need = Need.TRACE if wait and standing is not Standing.PROVEN else Need.NOTHING
-            yield Suspicion(slots, standing, self._symptom, cause, lasted[slots], never_any, need=need, wait=wait)
+        for (confidence, cause, wait, never_any), slots in grouped(chosen, assess):
+            need = Need.TRACE if wait and confidence is not Confidence.PROVEN else Need.NOTHING
+            yield Suspicion(slots, confidence, self._symptom, cause, lasted[slots], never_any, need=need, wait=wait)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..measure.moves import Moves
-from ..naming import owner
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.frames import NOWHERE, Where
+from ..core.arrays import Mask
+from ..core.naming import owner
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.where import NOWHERE, Where
+from ..observe.collectors.weight_changes import WeightChanges
 from .base import Check, grouped, look_again, with_hint
 from .outside_writes import OutsideWrites
 
@@ -58,51 +58,51 @@ class UnexpectedChange(Check):
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         yield from self._stepped_twice(record)
-        if record.moves:
-            yield from self._moved_by_a_step(record, record.moves)
-            yield from self._statistics(record, record.moves)
+        if record.changes:
+            yield from self._moved_by_a_step(record, record.changes)
+            yield from self._statistics(record, record.changes)
         yield from self._writes.inspect(record)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        if record.moves and kind == "momentum":
-            return record.moves.stepped & (
-                ~record.moves.moved | (record.params.trainable & (record.params.absent == 0))
+        if record.changes and kind == "momentum":
+            return record.changes.stepped & (
+                ~record.changes.moved | (record.params.trainable & (record.params.absent == 0))
             )
         return record.params.nothing()
 
     def _stepped_twice(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.listed_twice:
             cause = Cause("listed_twice", "the optimizer's list holds {it|them} twice", "pass each parameter once")
-            yield Suspicion(np.array(record.listed_twice), Standing.PROVEN, _TWICE, cause)
-        if record.fates:
-            counts = self.tally(record, "twice", record.fates.twice, record.fates.used)
+            yield Suspicion(np.array(record.listed_twice), Confidence.PROVEN, _TWICE, cause)
+        if record.events:
+            counts = self.tally(record, "twice", record.events.twice, record.events.used)
             yield from look_again(counts == 1, Need.AUDIT)
-            if len(slots := np.flatnonzero(record.fates.twice & (counts >= 2))):
+            if len(slots := np.flatnonzero(record.events.twice & (counts >= 2))):
                 text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
                 cause = Cause(
-                    "twice", text, "give each parameter to one optimizer, and step it once", record.fates.twice_at
+                    "twice", text, "give each parameter to one optimizer, and step it once", record.events.twice_at
                 )
-                yield Suspicion(slots, Standing.PROVEN, _TWICE, cause)
+                yield Suspicion(slots, Confidence.PROVEN, _TWICE, cause)
 
-    def _moved_by_a_step(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:
+    def _moved_by_a_step(self, record: StepRecord, changes: WeightChanges) -> Iterator[Suspicion]:
         table, trace = record.params, record.trace
-        if not (moves.dragged | table.dropped | table.must_not_change).any():
+        if not (changes.moved_while_frozen | table.dropped | table.must_not_change).any():
             return
-        if moves.shares_with:
-            slot, other = next(iter(moves.shares_with.items()))
+        if changes.shares_with:
+            slot, other = next(iter(changes.shares_with.items()))
             text = f"{table.names[slot]} shares its storage with {table.names[other]}, which the optimizer updates"
             cause = Cause(
                 "shared", text, "copy with `.clone()` or `copy.deepcopy`", table.replaced_at.get(slot, NOWHERE)
             )
             yield Suspicion(
-                np.array(list(moves.shares_with)),
-                Standing.PROVEN,
+                np.array(list(changes.shares_with)),
+                Confidence.PROVEN,
                 "{subject} {moves|move} with other parameters",
                 cause,
             )
-        moved = moves.stepped & moves.moved & ~table.mask(list(moves.shares_with))
+        moved = changes.stepped & changes.moved & ~table.mask(list(changes.shares_with))
         silenced = moved & table.dropped & ~table.is_none & (table.absent >= 3)
-        coasting = (moved & ~table.trainable) | silenced
+        moved_by_momentum = (moved & ~table.trainable) | silenced
         yield from look_again(table.dropped & ~table.is_none & (table.absent > 0) & (table.absent < 3), Need.AUDIT)
 
         def line(slot: int) -> Where:
@@ -110,26 +110,28 @@ class UnexpectedChange(Check):
             return next(fills, NOWHERE)
 
         if trace is None and not record.untraceable and not record.final:
-            yield from look_again(coasting, Need.TRACE)
+            yield from look_again(moved_by_momentum, Need.TRACE)
         else:
-            for where, slots in grouped(coasting, line):
+            for where, slots in grouped(moved_by_momentum, line):
                 text = "the gradient is zero or left over rather than None, so momentum and weight decay still act"
                 advice = "set `.grad = None`, as `zero_grad()` does by default, or take {it|them} out of the optimizer"
                 symptom = "{subject} {moves|move} without a gradient" if silenced[slots].any() else _FROZEN
                 yield Suspicion(
-                    slots, Standing.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where)
+                    slots, Confidence.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where)
                 )
-        forbidden = table.must_not_change & ((moved & ~coasting) | (moves.dragged & ~moves.stepped))
+        forbidden = table.must_not_change & (
+            (moved & ~moved_by_momentum) | (changes.moved_while_frozen & ~changes.stepped)
+        )
         if forbidden.any():
             text = "{subject} {is|are} listed in `frozen`, but the optimizer updates {it|them}"
             cause = Cause("trained", text, "call `requires_grad_(False)` on {it|them}")
             yield Suspicion(
-                np.flatnonzero(forbidden), Standing.PROVEN, "{subject} must not change but {does|do}", cause
+                np.flatnonzero(forbidden), Confidence.PROVEN, "{subject} must not change but {does|do}", cause
             )
 
-    def _statistics(self, record: StepRecord, moves: Moves) -> Iterator[Suspicion]:
+    def _statistics(self, record: StepRecord, changes: WeightChanges) -> Iterator[Suspicion]:
         table = record.params
-        written = np.flatnonzero(moves.written & table.is_buffer).tolist()
+        written = np.flatnonzero(changes.written & table.is_buffer).tolist()
         if not written:
             return
         running = {owner(table.names[slot]) for slot in written if table.names[slot].endswith("running_mean")}
@@ -137,7 +139,7 @@ class UnexpectedChange(Check):
         moving = table.mask([slot for slot in written if owner(table.names[slot]) in running])
         symptom = "the running statistics {subject} {changes|change} although {its|their} layer is frozen"
         if len(slots := np.flatnonzero(moving & table.must_not_change)):
-            yield Suspicion(slots, Standing.PROVEN, symptom, _STATISTICS)
+            yield Suspicion(slots, Confidence.PROVEN, symptom, _STATISTICS)
         unlisted = [s for s in np.flatnonzero(moving & ~table.must_not_change) if owner(table.names[s]) not in learning]
         if unlisted:
-            yield Suspicion(np.array(unlisted), Standing.HARMLESS, symptom, _STATISTICS)
+            yield Suspicion(np.array(unlisted), Confidence.HARMLESS, symptom, _STATISTICS)

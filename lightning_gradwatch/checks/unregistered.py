@@ -3,9 +3,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ..measure.strays import Stray
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..observe.collectors.unregistered import UnregisteredTensor
 from .base import NO_SLOTS, Check
 
 _SYMPTOM = "{subject} {is|are} missing from `parameters()`"
@@ -61,40 +61,54 @@ class Unregistered(Check):
 
     def __init__(self, patience: int) -> None:
         super().__init__(patience)
-        self._strays: list[Stray] = []
+        self._unregistered: list[UnregisteredTensor] = []
         self._fresh: Counter[object] = Counter()
         self._second_looks = 0
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if record.strays is not None:
-            self._strays = [stray for stray in record.strays if not stray.handled or stray.optimized]
+        if record.unregistered is not None:
+            self._unregistered = [
+                tensor_found
+                for tensor_found in record.unregistered
+                if not tensor_found.handled or tensor_found.optimized
+            ]
             if record.trace is None:  # only a trace shows that the gradient of an input is being taken
-                self._strays = [stray for stray in self._strays if stray.is_parameter]
-            self._fresh.update({stray.born_at for stray in self._strays if _is_fresh(stray)})
+                self._unregistered = [tensor_found for tensor_found in self._unregistered if tensor_found.is_parameter]
+            self._fresh.update({tensor_found.born_at for tensor_found in self._unregistered if _is_fresh(tensor_found)})
         elif not record.final:
             return
-        groups: defaultdict[tuple[Standing, Cause], list[str]] = defaultdict(list)
+        groups: defaultdict[tuple[Confidence, Cause], list[str]] = defaultdict(list)
         doubtful = False
-        for stray in self._strays:
-            if _is_fresh(stray) and self._fresh[stray.born_at] >= 2:
+        for tensor_found in self._unregistered:
+            if _is_fresh(tensor_found) and self._fresh[tensor_found.born_at] >= 2:
                 text = "the layer is built anew on every step, so it never keeps what it learns"
-                cause = Cause("rebuilt", text, "build it once, in `__init__`", stray.born_at)
-                groups[Standing.PROVEN, cause] += [stray.path] * bool(stray.path)
-            elif stray.path and (stray.seen_before or (record.final and stray.is_parameter)):
-                if stray.optimized or (stray.in_eval_mode and not stray.changed):
-                    groups[Standing.HARMLESS, _UNSAVED if stray.optimized else _FIXED].append(stray.path)
-                elif not stray.changed:
-                    groups[Standing.PROVEN, _COPIED if stray.through_copy else _HELD].append(stray.path)
+                cause = Cause("rebuilt", text, "build it once, in `__init__`", tensor_found.born_at)
+                groups[Confidence.PROVEN, cause] += [tensor_found.path] * bool(tensor_found.path)
+            elif tensor_found.path and (tensor_found.seen_before or (record.final and tensor_found.is_parameter)):
+                if tensor_found.optimized or (tensor_found.in_eval_mode and not tensor_found.changed):
+                    groups[Confidence.HARMLESS, _UNSAVED if tensor_found.optimized else _FIXED].append(
+                        tensor_found.path
+                    )
+                elif not tensor_found.changed:
+                    groups[Confidence.PROVEN, _COPIED if tensor_found.through_copy else _HELD].append(tensor_found.path)
             else:
-                doubtful |= not stray.seen_before and not stray.optimized and (stray.is_parameter or bool(stray.path))
-        for (standing, cause), names in groups.items():
+                doubtful |= (
+                    not tensor_found.seen_before
+                    and not tensor_found.optimized
+                    and (tensor_found.is_parameter or bool(tensor_found.path))
+                )
+        for (confidence, cause), names in groups.items():
             symptom = _SYMPTOM if names else "parameters that are made during the step are missing from `parameters()`"
-            yield Suspicion(NO_SLOTS, standing, symptom, cause, names=tuple(names))
+            yield Suspicion(NO_SLOTS, confidence, symptom, cause, names=tuple(names))
         if doubtful and self._second_looks < 4:
             self._second_looks += 1
-            yield Suspicion(NO_SLOTS, Standing.PENDING, need=Need.TRACE)
+            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
 
 
-def _is_fresh(stray: Stray) -> bool:
-    made_in_step = stray.born_at.location is not None or not stray.path
-    return stray.is_parameter and made_in_step and not (stray.seen_before or stray.optimized or stray.in_eval_mode)
+def _is_fresh(tensor_found: UnregisteredTensor) -> bool:
+    made_in_step = tensor_found.born_at.location is not None or not tensor_found.path
+    return (
+        tensor_found.is_parameter
+        and made_in_step
+        and not (tensor_found.seen_before or tensor_found.optimized or tensor_found.in_eval_mode)
+    )

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..measure.statistics import reference_level
-from ..record import StepRecord
-from ..suspicion import Cause, Need, Standing, Suspicion
-from ..trace.facts import Trace
-from ..trace.noise import rounding_noise
-from ..trace.paths import added_to_layer, biggest_change, small_factors
+from ..analysis.noise import rounding_noise
+from ..analysis.paths import added_to_layer, biggest_change, small_factors
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.statistics import reference_level
+from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.trace import Trace
 from .base import Check, grouped, look_again, with_hint
 from .excuses import biases_of, too_small
 from .streaks import EXCUSED, Judge, Streaks, Verdict
@@ -60,24 +60,24 @@ class VanishingGrad(Check):
         faded = tiny & ~too_small(table, at_best=True)
         chosen = tiny & (table.absent < 5) & ~(faded & record.loss.fell_by(10))
         if record.loss.fell_by(2):  # a model whose gradients are all small does learn
-            chosen &= table.level < reference_level(table.level[table.learning]) - 4
+            chosen &= table.log10_rms < reference_level(table.log10_rms[table.learning]) - 4
         converging = faded & (record.loss.latest < record.loss.first)
         chosen &= ~biases_of(table, chosen, table.learning & table.had_nonzero & ~chosen)
         start_level = table.column("vanishing_from", np.nan)
-        starts = chosen & ((table.tiny_since < 0) | (table.level > np.maximum(start_level + 1, _HOPELESS)))
-        table.tiny_since[starts], start_level[starts] = table.steps[starts] - 1, table.level[starts]
+        starts = chosen & ((table.tiny_since < 0) | (table.log10_rms > np.maximum(start_level + 1, _HOPELESS)))
+        table.tiny_since[starts], start_level[starts] = table.steps[starts] - 1, table.log10_rms[starts]
         table.tiny_since[~chosen] = -1
-        chosen &= ~(table.settled(self.name) | table.must_not_change | table.driven)
+        chosen &= ~(table.settled(self.name) | table.must_not_change | table.updated_externally)
         lasted = table.steps - table.tiny_since
 
         text = "the gradient shrinks on its way back from the loss, with no one operation to blame"
-        blind = Verdict(Standing.UNPROVEN, Cause("gradual", text, with_hint(_ADVICE, record)))
+        blind = Verdict(Confidence.UNPROVEN, Cause("gradual", text, with_hint(_ADVICE, record)))
         for suspicion in self._streaks.follow(
             *(record, chosen, table.tiny_since, lasted, chosen),
             judge_with=lambda trace: self._judge(record, trace, tiny, converging),
             blind=lambda slot: EXCUSED if converging[slot] else blind,
         ):
-            rms, step = 10 ** table.level[suspicion.slots].max(), record.step + 1 - lasted[suspicion.slots].max()
+            rms, step = 10 ** table.log10_rms[suspicion.slots].max(), record.step + 1 - lasted[suspicion.slots].max()
             yield replace(suspicion, symptom=f"{suspicion.symptom}, of RMS {rms:.0e} or less since step {max(0, step)}")
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
@@ -94,7 +94,7 @@ class VanishingGrad(Check):
         for (label, where), slots in grouped(noisy & (counts >= 2), lambda slot: (ops[slot].label, ops[slot].where)):
             text = f"the result of {label} does not depend on its input, as when a single value is normalised"
             cause = Cause("rounding", text, f"remove {label}, or check the dimension that it works on", where)
-            yield Suspicion(slots, Standing.PROVEN, "the gradient of {subject} is mere rounding noise", cause)
+            yield Suspicion(slots, Confidence.PROVEN, "the gradient of {subject} is mere rounding noise", cause)
 
     def _judge(self, record: StepRecord, trace: Trace, tiny: Mask, converging: Mask) -> Judge:
         table = record.params
@@ -119,8 +119,8 @@ class VanishingGrad(Check):
             if change.cancels:
                 text = f"the paths through {label} cancel, which leaves only rounding noise"
                 advice = "the loss does not depend on {subject}: look for a normalisation or difference that undoes it"
-                return Verdict(Standing.UNPROVEN, Cause("noise", text, advice, change.op.where))
+                return Verdict(Confidence.UNPROVEN, Cause("noise", text, advice, change.op.where))
             text = f"{label} shrinks the gradient by orders of magnitude{calls}"
-            return Verdict(Standing.UNPROVEN, Cause("shrinks", text, _ADVICE, change.op.where))
+            return Verdict(Confidence.UNPROVEN, Cause("shrinks", text, _ADVICE, change.op.where))
 
         return judge

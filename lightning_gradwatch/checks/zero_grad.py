@@ -6,14 +6,14 @@ from functools import cache
 
 import numpy as np
 
-from ..measure.blocks import Mask
-from ..measure.track import unusual_gap
-from ..record import StepRecord
-from ..suspicion import Cause, Standing, Suspicion
-from ..trace.facts import Trace
-from ..trace.paths import added_to_layer
-from ..trace.terms import Terms
-from ..trace.zeros import Block, Zeros
+from ..analysis.paths import added_to_layer
+from ..analysis.terms import Terms
+from ..analysis.zeros import Block, Zeros
+from ..core.arrays import Mask
+from ..core.record import StepRecord
+from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.trace import Trace
+from ..observe.optimizer_history import unusual_gap
 from . import causes
 from .base import Check, with_hint
 from .excuses import biases_of
@@ -57,7 +57,7 @@ class ZeroGrad(Check):
         table = record.params
         if not table.absent.any():
             return
-        excused = table.dropped | table.driven | table.must_not_change | table.settled(self.name)
+        excused = table.dropped | table.updated_externally | table.must_not_change | table.settled(self.name)
         chosen = table.learning & (table.absent > 0) & ~table.is_none & ~excused & ~table.settled("no_grad")
         if record.loss.fell_by(_CONVERGED):
             chosen &= ~table.had_nonzero
@@ -70,8 +70,8 @@ class ZeroGrad(Check):
 
         def blind(slot: int) -> Verdict:
             # Without a trace, a gradient that has stopped may be that of a module which is merely not called.
-            standing = Standing.HARMLESS if table.had_nonzero[slot] else Standing.UNPROVEN
-            return EXCUSED if cancelled[slot] else Verdict(standing, unknown)
+            confidence = Confidence.HARMLESS if table.had_nonzero[slot] else Confidence.UNPROVEN
+            return EXCUSED if cancelled[slot] else Verdict(confidence, unknown)
 
         for suspicion in self._streaks.follow(
             record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, cancelled), blind
@@ -88,7 +88,7 @@ class ZeroGrad(Check):
         table = record.params
         zeros, terms = cache(lambda backward: Zeros(trace, backward)), cache(lambda backward: Terms(trace, backward))
         satisfied = cache(lambda backward, stop: terms(backward).satisfied(stop))
-        stillborn = not table.had_nonzero.any()
+        never_any_gradient = not table.had_nonzero.any()
 
         def judge(slot: int) -> Verdict | None:
             backward = trace.own_pass(slot)
@@ -100,7 +100,7 @@ class ZeroGrad(Check):
             if stop.block is Block.ZERO_FACTOR and table.names[slot].endswith("_orig"):
                 return EXCUSED  # `torch.nn.utils.prune` has removed all of it
             if stop.block is Block.GATE:
-                return Verdict(Standing.HARMLESS, cause)
+                return Verdict(Confidence.HARMLESS, cause)
             if stop.block in (Block.CANCELS, Block.FLAT_HERE):
                 partners = added_to_layer(trace, backward, slot) if table.ndim[slot] <= 1 else ()
                 if cancelled[slot] or any(table.had_nonzero[p] and not table.absent[p] for p in partners):
@@ -108,11 +108,11 @@ class ZeroGrad(Check):
             if stop.block is not Block.ALWAYS_FLAT and satisfied(backward, stop):
                 return EXCUSED
             if stop.block is Block.STUCK and had:  # it has learned its way to a bound
-                return Verdict(Standing.HARMLESS, cause)
+                return Verdict(Confidence.HARMLESS, cause)
             if stop.block >= Block.CANCELS:
-                return Verdict(Standing.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
-            if stillborn and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
-                return Verdict(Standing.PROVEN, cause, 5)
-            return Verdict(Standing.UNPROVEN, cause)
+                return Verdict(Confidence.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
+            if never_any_gradient and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
+                return Verdict(Confidence.PROVEN, cause, 5)
+            return Verdict(Confidence.UNPROVEN, cause)
 
         return judge

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..measure.blocks import Floats, widest
+from ..core.arrays import Floats
+from ..measure.blocks import widest
 
 T = TypeVar("T")
 

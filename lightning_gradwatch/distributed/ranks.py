@@ -1,7 +1,7 @@
 """The one protocol between the watchers of a distributed run.
 
 1. A roll call finds out whether every rank has a watcher. If one has none, each works alone, with no collective.
-2. The ranks compare their `Terms`, and all take those of rank 0.
+2. The ranks compare their `Agreement`, and all take those of rank 0.
 3. They meet after the steps that those terms name, whatever each has seen, failed at or resumed.
 
 Every collective begins with the same small header. So a rank that cannot play its part, because of a bug of ours, can
@@ -19,8 +19,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..measure.blocks import Floats
-from ..notices import warn
+from ..core.arrays import Floats
+from ..core.notices import warn
 from . import collectives
 from .roll_call import RollCall
 from .topology import Replicas
@@ -34,7 +34,7 @@ _SECONDS_FOR_RANK_ZERO = 15.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class Agreement:
     """What decides the collectives of a run."""
 
     layout: str
@@ -53,7 +53,7 @@ class Ranks:
     def __init__(self, device: torch.device, replicas: Replicas | None) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.together = True
-        self.terms: Terms | None = None
+        self.terms: Agreement | None = None
         self.stop_alike = False
         """The same finding would stop every rank."""
         self.step = 0
@@ -88,13 +88,13 @@ class Ranks:
         if self._owed and self._all_take_part():
             self._header(quits=True)
 
-    def agree(self, own: Terms) -> Terms | None:
+    def agree(self, own: Agreement) -> Agreement | None:
         """The terms that all ranks keep to, or None if each goes on alone."""
         offers = self.converse_once(own) if self._all_take_part() else []
         self._owed -= 1
         if not offers:
             return None
-        terms: Terms = offers[0]
+        terms: Agreement = offers[0]
         for name in ("log_every_n_steps", "check_every_n_steps"):
             if len(values := {getattr(offer, name) for offer in offers}) > 1 and self.rank == 0:
                 warn(f"GradWatch: {name} differs between the ranks ({sorted(values)}); all use {getattr(terms, name)}")

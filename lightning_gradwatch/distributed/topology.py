@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.ddp import allows_uneven_inputs, reduction_is_unfinished
-from ..measure.shards import FlatShards, Shards, ZeroShards
+from ..compat.shards import FlatShards, Shards, ZeroShards
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-from .. import state
-from ..boundary import Boundary
+from ..core.boundary import Boundary
+from ..core.statistics import Stats
+from ..engine import state
+from ..engine.watcher import Watcher
 from ..findings import Finding
-from ..measure.statistics import Stats
-from ..watcher import Watcher
-from .mailbox import Mailbox
+from .spawn_file import SpawnResultFile
 
 
 class Results:
@@ -24,7 +24,7 @@ class Results:
         self._saved: state.Saved | None = None
         self._findings: list[Finding] = []
         self._stats: Mapping[str, Stats] = {}
-        self._mailbox = Mailbox()
+        self._spawn_file = SpawnResultFile()
 
     @property
     def findings(self) -> list[Finding]:
@@ -35,7 +35,7 @@ class Results:
     @property
     def stats(self) -> Mapping[str, Stats]:
         self._collect()
-        return self._watcher.observer.gauges.figures if self._watcher else self._stats
+        return self._watcher.observer.statistics_collector.figures if self._watcher else self._stats
 
     def state(self) -> dict[str, Any]:
         """If the live state cannot be had, the checkpoint gets the latest that could."""
@@ -64,7 +64,7 @@ class Results:
 
         watcher.before_last_report = let_go
         for results in everyone:
-            results._mailbox.collect()
+            results._spawn_file.collect()
             results._watcher, results.boundary = watcher, boundary
             results._state = results._state if goes_on else {}
         if saved and goes_on:
@@ -78,15 +78,15 @@ class Results:
 
     def _let_go(self, watcher: Watcher) -> None:
         self._watcher, self._saved = None, None
-        self._findings, self._stats = watcher.ledger.findings, watcher.observer.gauges.figures
+        self._findings, self._stats = watcher.ledger.findings, watcher.observer.statistics_collector.figures
 
     def _keep(self, content: dict[str, Any], *, post: bool) -> None:
         self.load(content)
         if post:
-            self._mailbox.post({"state": content, "stats": {name: dict(self._stats[name]) for name in self._stats}})
-            self._mailbox = Mailbox()
+            self._spawn_file.post({"state": content, "stats": {name: dict(self._stats[name]) for name in self._stats}})
+            self._spawn_file = SpawnResultFile()
 
     def _collect(self) -> None:
-        if self._watcher is None and (letter := self._mailbox.collect()):
+        if self._watcher is None and (letter := self._spawn_file.collect()):
             self.load(letter["state"])
             self._stats = {name: Stats(**values) for name, values in letter["stats"].items()}

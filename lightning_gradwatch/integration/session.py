@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..boundary import WHOLE, Boundary
 from ..compat import trainer as compat
 from ..compat.packages import is_a
+from ..core.boundary import WHOLE, Boundary
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Topology, detect, in_process_group
-from ..driver import Driver
-from ..options import Options
-from ..run import Run
+from ..engine.driver import Driver
+from ..engine.options import Options
+from ..engine.watcher import Watcher
+from ..observe.run import Run
 from ..trace.compiled import runs_compiled_code
-from ..watcher import Watcher
 from .replay.replayer import TrainerReplayer
 from .results import Results
 from .sinks import sinks_for
@@ -73,7 +73,7 @@ class Session(Driver):
         if self._sharded:
             self.add_up_gradients(optimizer)
         elif self.watcher:
-            self.watcher.announce(optimizer)
+            self.watcher.before_clipping(optimizer)
 
     def batch_ends(self, outputs: Any, batch_idx: int) -> None:
         # Meetings follow from what all ranks share, and from nothing that the watcher has worked out.

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
-
-Floats: TypeAlias = npt.NDArray[np.float64]
-Ints: TypeAlias = npt.NDArray[np.int64]
-Mask: TypeAlias = npt.NDArray[np.bool_]
 
 _CPU_BLOCK = 1 << 17  # stays in cache, so further passes over a block are nearly free
 _DEVICE_BLOCK = 1 << 23  # few kernel launches
@@ -104,3 +100,12 @@ def to_host(vectors: Sequence[Tensor]) -> npt.NDArray[Any]:
     for name, part in parts.items():
         joined[origin == name] = part
     return joined
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor has values that can be read without side effects."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import Floats, Ints, blocks, to_host, widest
+from ..core.arrays import Floats, Ints
+from .blocks import blocks, to_host, widest
 
 BINS = 64
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import Floats, block_size, pieces, stored_values, to_host
+from ..core.arrays import Floats
+from .blocks import block_size, pieces, stored_values, to_host
 
 _kind = attrgetter("dtype", "device", "layout")
 _NARROW = (torch.float16, torch.bfloat16)

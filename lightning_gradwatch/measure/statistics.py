@@ -2,43 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import Floats, Ints, Mask, blocks, to_host, widest
-
-# The columns of a table of sums. All but the largest magnitude add up over blocks, shards and layers.
-SQUARES, SUM, NONZERO, LARGEST, SIZE, WEIGHT_SQUARES, UPDATE_SQUARES = range(7)
-
-
-@dataclass(frozen=True)
-class Stats(Mapping[str, float]):
-    """The latest statistics of a gradient, read as attributes or by key. What was not measured is NaN."""
-
-    norm: float
-    rms: float
-    mean: float
-    max_abs: float
-    zero_fraction: float
-    weight_norm: float
-    update_ratio: float
-
-    def __getitem__(self, key: str) -> float:
-        value: float = vars(self)[key]
-        return value
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(STAT_NAMES)
-
-    def __len__(self) -> int:
-        return len(STAT_NAMES)
-
-
-STAT_NAMES = tuple(field.name for field in fields(Stats))
+from ..core.arrays import Floats
+from ..core.statistics import LARGEST
+from .blocks import blocks, to_host, widest
 
 
 @torch.no_grad()
@@ -82,36 +54,3 @@ def weight_squares(weights: Sequence[Tensor]) -> Floats:
 
 def exact_norms(tensors: Sequence[Tensor | None]) -> Floats:
     return np.sqrt(sums(tensors, squares_only=True)[:, 0])
-
-
-def reference_level(levels: Floats) -> float:
-    """The level (log10 of the RMS) of a model's larger gradients, against which a small one is judged."""
-    ordered = np.sort(levels[np.isfinite(levels)])
-    return float(ordered[int(0.9 * len(ordered))]) if len(ordered) else np.nan
-
-
-def is_minute(levels: Floats, sizes: Ints, reference: float) -> Mask:
-    """The gradients that are far below the larger ones and small in themselves, or too small outright."""
-    small: Mask = (levels < min(reference - 5, -4)) | (levels < min(reference - 4, -6))
-    small |= levels + 0.5 * np.log10(np.maximum(sizes, 1)) < -6
-    return small
-
-
-def combine(table: Floats, starts: Ints) -> Floats:
-    """Merge the rows of a table of sums into groups that begin at `starts`."""
-    merged: Floats = np.add.reduceat(table, starts)
-    merged[:, LARGEST] = np.maximum.reduceat(table[:, LARGEST], starts)
-    return merged
-
-
-def derive(table: Floats) -> Floats:
-    """Turn rows of sums into rows of statistics, in the order of `STAT_NAMES`."""
-    squares, total, nonzero, largest, size, weight_squares, update_squares = table.T
-    with np.errstate(all="ignore"):
-        ratio = np.where(weight_squares > 0, np.sqrt(update_squares / weight_squares), np.nan)
-        count = np.maximum(size, 1)
-        columns = [
-            *(np.sqrt(squares), np.sqrt(squares / count), total / count, largest, (size - nonzero) / count),
-            *(np.sqrt(weight_squares), ratio),
-        ]
-    return np.array(columns).T

@@ -10,43 +10,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..measure.blocks import Floats, Mask
-from ..measure.inventory import Inventory
-from ..measure.lifetime import Lifetime
-from ..measure.moves import WeightAudit
-from ..measure.reader import Reader, norms_or_none
-from ..measure.sentinel import Sentinel
-from ..measure.strays import StraySearch
-from ..measure.track import loss_value
-from ..measure.units import FEWEST_UNITS, UnitWatch
-from ..record import StepRecord
-from ..run import Run
-from ..schedule import Plan
-from .roster import Roster
+from ..core.arrays import Floats, Mask
+from ..core.plan import Plan
+from ..core.record import StepRecord
+from ..measure.units import FEWEST_UNITS
+from .backward_hooks import BackwardHooks
+from .collectors.grad_events import GradLifetimes
+from .collectors.idle_units import UnitWatch
+from .collectors.unregistered import UnregisteredSearch
+from .collectors.weight_changes import WeightAudit
+from .grad_reader import GradReader, norms_or_none
+from .optimizer_history import loss_value
+from .optimizer_registry import OptimizerRegistry
+from .param_registry import ParamRegistry
+from .run import Run
 
 Guard = Callable[[Callable[[], Any]], Any]
 
 
 class Audit:
-    def __init__(self, run: Run, checks: Collection[str], inventory: Inventory, roster: Roster, guard: Guard) -> None:
-        self.life: Lifetime | None = None
+    def __init__(
+        self, run: Run, checks: Collection[str], registry: ParamRegistry, optimizers: OptimizerRegistry, guard: Guard
+    ) -> None:
+        self.life: GradLifetimes | None = None
         self.units = UnitWatch()
-        self.strays = StraySearch(inventory)
+        self.unregistered = UnregisteredSearch(registry)
         self.active = self.searching = False
-        self._run, self._checks, self._inventory, self._roster, self._guard = run, checks, inventory, roster, guard
-        self._table = inventory.table
+        self._run, self._checks, self._registry, self._optimizers, self._guard = (
+            run,
+            checks,
+            registry,
+            optimizers,
+            guard,
+        )
+        self._table = registry.table
         self._weights: WeightAudit | None = None
-        self._sentinel: Sentinel | None = None
+        self._backward_hooks: BackwardHooks | None = None
         self._in_backward = self._stepped = self._routine = False
         self._loss: Tensor | None = None
 
     @property
     def weights(self) -> WeightAudit:
         if self._weights is None or self._weights.size != len(self._table):
-            self._weights = WeightAudit(self._table, self._inventory.readable)
-        for reader in self._roster.readers:
+            self._weights = WeightAudit(self._table, self._registry.readable)
+        for reader in self._optimizers.readers:
             if reader.unaudited:
-                self._weights.missed_step(reader.track.slots)
+                self._weights.missed_step(reader.history.slots)
                 reader.unaudited = False
         return self._weights
 
@@ -62,29 +71,29 @@ class Audit:
             return
         if self.life is None:
             just_stepped = self._table.nothing()
-            for reader in self._roster.readers:
-                just_stepped[reader.track.slots] |= reader.track.last_step == step - 1 >= 0
-            self.life = Lifetime(self._inventory, just_stepped)
+            for reader in self._optimizers.readers:
+                just_stepped[reader.history.slots] |= reader.history.last_step == step - 1 >= 0
+            self.life = GradLifetimes(self._registry, just_stepped)
         self.life.batch_starts()
         if not self._run.automatic:
-            params = [tensor for tensor in self._inventory.readable() if tensor is not None and tensor.is_leaf]
+            params = [tensor for tensor in self._registry.readable() if tensor is not None and tensor.is_leaf]
             starts, ends = self.before_backward, self.after_backward
-            self._sentinel = Sentinel(params, lambda: bool(self._guard(starts)), lambda: self._guard(ends))
+            self._backward_hooks = BackwardHooks(params, lambda: bool(self._guard(starts)), lambda: self._guard(ends))
 
     def model_changed(self, *, grew: bool) -> None:
         if grew:
             self.life = None
         elif self._weights and self._weights.size == len(self._table):  # a new tensor is no write to the old one
-            self._weights.missed_step(np.array(self._inventory.newcomers, np.int64))
+            self._weights.missed_step(np.array(self._registry.newcomers, np.int64))
 
     def saw_losses(self, losses: list[Tensor]) -> None:
         if self.searching:
-            self.strays.add_graph(losses)
+            self.unregistered.add_graph(losses)
         if self._loss is None and losses and self.active:
             self._loss = losses[0].detach()
 
     def before_backward(self) -> bool:
-        if self._in_backward or self.life is None or any(reader.stepping for reader in self._roster.readers):
+        if self._in_backward or self.life is None or any(reader.stepping for reader in self._optimizers.readers):
             return False
         self._in_backward = True
         self.life.before_backward()
@@ -92,32 +101,32 @@ class Audit:
 
     def after_backward(self) -> None:
         if self._in_backward and self.life:
-            self.life.after_backward(self._table.optimized, self._roster.owner)
+            self.life.after_backward(self._table.optimized, self._optimizers.owner)
         self._in_backward = False
 
-    def before_update(self, step: int, reader: Reader, norms: Floats) -> None:
+    def before_update(self, step: int, reader: GradReader, norms: Floats) -> None:
         if self.life:  # a step that follows the end of an audited batch is seen too
-            self.life.before_step(reader.track.slots, norms * np.where(norms > 0, reader.scale, 1))
-        self.weights.before_step(reader.track.slots)
+            self.life.before_step(reader.history.slots, norms * np.where(norms > 0, reader.scale, 1))
+        self.weights.before_step(reader.history.slots)
         self._stepped = True
         self.count_units(step, reader, start=True)
 
-    def after_update(self, reader: Reader) -> Floats:
+    def after_update(self, reader: GradReader) -> Floats:
         # Unscaling, clipping and some optimizers alter a gradient. A routine logging step can spare this read.
-        if self.life and self.active and (not self._routine or self.life.fates.piled.any()):
+        if self.life and self.active and (not self._routine or self.life.events.piled.any()):
             self.life.after_step()
-        return self.weights.after_step(reader.track.slots)
+        return self.weights.after_step(reader.history.slots)
 
-    def count_units(self, step: int, reader: Reader, *, start: bool) -> None:
+    def count_units(self, step: int, reader: GradReader, *, start: bool) -> None:
         if "dead_units" not in self._checks:
             return
-        table, inventory = self._table, self._inventory
-        own = table.mask(reader.track.slots)
+        table, registry = self._table, self._registry
+        own = table.mask(reader.history.slots)
         slots = [slot for slot in self.units.open if own[slot]]
         if start:
             fit = np.flatnonzero(own & (table.ndim > 1) & ~table.settled("dead_units") & (table.absent == 0)).tolist()
-            slots += [slot for slot in fit if inventory.has_units(slot) and self.units.may_start(slot, step)]
-        grads = {slot: getattr(inventory.tensors[slot], "grad", None) for slot in slots}
+            slots += [slot for slot in fit if registry.has_units(slot) and self.units.may_start(slot, step)]
+        grads = {slot: getattr(registry.tensors[slot], "grad", None) for slot in slots}
         self.units.update(step, {slot: grad for slot, grad in grads.items() if grad is not None and _countable(grad)})
 
     def end(self, record: StepRecord, plan: Plan) -> None:
@@ -125,48 +134,48 @@ class Audit:
         table = self._table
         if plan.trace or not self._stepped:
             self.weights.look()
-        record.audited, record.moves = True, self.weights.next_batch()
+        record.audited, record.changes = True, self.weights.next_batch()
         record.twins = self.weights.twins
         if self.life:
-            record.fates = fates = self.life.next_batch()
-            table.dropped |= fates.dropped
-            table.owed_since[fates.received & (table.owed_since < 0)] = record.step
+            record.events = events = self.life.next_batch()
+            table.dropped |= events.dropped
+            table.owed_since[events.received & (table.owed_since < 0)] = record.step
             table.owed_since[table.last_step >= 0] = -1
         record.loose_gradient = self._loose_gradients()
         self._note_outside_training(record)
         if self.searching:
-            record.strays = self.strays.conclude()
+            record.unregistered = self.unregistered.conclude()
         scale = self._run.scaler.get_scale() if self._run.scaler else 1.0
         record.loss.add(loss_value(self._loss) / scale if scale else math.nan)
         self.stop()
 
     def stop(self) -> None:
-        if self._sentinel:
-            self._sentinel.remove()
+        if self._backward_hooks:
+            self._backward_hooks.remove()
         self.active = self.searching = False
-        self._sentinel = self._loss = None
+        self._backward_hooks = self._loss = None
 
     def _loose_gradients(self) -> Mask:
         table = self._table
         slots = np.flatnonzero(table.exists & table.trainable & ~table.optimized)
         if not len(slots):
             return table.nothing()
-        norms = norms_or_none([getattr(self._inventory.tensors[slot], "grad", None) for slot in slots.tolist()])
+        norms = norms_or_none([getattr(self._registry.tensors[slot], "grad", None) for slot in slots.tolist()])
         return table.mask(slots[~(norms <= 0)])
 
     def _note_outside_training(self, record: StepRecord) -> None:
         """Mark the parameters that keep changing although no observed optimizer moves them."""
-        table, moves = self._table, record.moves
-        assert moves is not None
-        changed = (moves.written | moves.dragged) & table.trainable
-        if not (changed | table.driven).any():
+        table, changes = self._table, record.changes
+        assert changes is not None
+        changed = (changes.written | changes.moved_while_frozen) & table.trainable
+        if not (changed | table.updated_externally).any():
             return
-        changed[list(moves.shares_with)] = False
+        changed[list(changes.shares_with)] = False
         idle = ~table.optimized | table.is_none | (table.last_step < 0)
-        table.driven[moves.compared & table.optimized & (table.last_step >= 0)] = False
-        if record.fates:  # one write, such as an initialisation, is no training
-            table.driven[moves.compared & record.fates.received & ~table.optimized] = False
-        table.driven |= changed & idle
+        table.updated_externally[changes.compared & table.optimized & (table.last_step >= 0)] = False
+        if record.events:  # one write, such as an initialisation, is no training
+            table.updated_externally[changes.compared & record.events.received & ~table.optimized] = False
+        table.updated_externally |= changed & idle
 
 
 def _countable(grad: Tensor) -> bool:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..core.arrays import Floats
+from ..core.plan import SKIPPED, Plan
+from ..core.record import LossHistory, StepRecord
 from ..distributed.ranks import Addend
-from ..measure.blocks import Floats
-from ..measure.inventory import Inventory
-from ..measure.track import Track
-from ..options import Options
-from ..record import LossHistory, StepRecord
-from ..run import Run
-from ..schedule import SKIPPED, Plan
-from .gauges import Gauges
+from ..engine.options import Options
+from .collectors.statistics import StatsCollector
+from .optimizer_history import OptimizerHistory
+from .param_registry import ParamRegistry
+from .run import Run
 
 
 class Observer(ABC):
@@ -24,9 +24,9 @@ class Observer(ABC):
 
     def __init__(self, run: Run, options: Options, size_of: Callable[[Tensor], int]) -> None:
         self.run, self.options = run, options
-        self.inventory = Inventory(run.model, options.frozen, size_of)
-        self.table = self.inventory.table
-        self.gauges = Gauges(options, self.table)
+        self.registry = ParamRegistry(run.model, options.frozen, size_of)
+        self.table = self.registry.table
+        self.statistics_collector = StatsCollector(options, self.table)
         self.loss = LossHistory()
         self.step = run.first_step
         self.plan = SKIPPED
@@ -35,7 +35,7 @@ class Observer(ABC):
 
     @property
     @abstractmethod
-    def tracks(self) -> Sequence[Track]: ...
+    def histories(self) -> Sequence[OptimizerHistory]: ...
 
     @abstractmethod
     def begin(self, step: int, plan: Plan) -> None:
@@ -48,7 +48,7 @@ class Observer(ABC):
     def end(self) -> StepRecord | None:
         """The last batch of a step is over. Returns None if nothing about it is worth judging."""
 
-    def announce(self, optimizer: Optimizer) -> None:
+    def before_clipping(self, optimizer: Optimizer) -> None:
         """The gradients are complete, and not yet clipped."""
         return None
 
@@ -81,7 +81,7 @@ class Observer(ABC):
     def after_update(self, optimizer: Optimizer) -> None:
         return None
 
-    def autopsy(self) -> StepRecord | None:
+    def on_exception(self) -> StepRecord | None:
         """The step has raised an exception. Returns a record if the cause is one that can be explained."""
         return None
 
@@ -93,13 +93,13 @@ class Observer(ABC):
         return None
 
     def new_record(self) -> StepRecord:
-        for track in self.tracks:
-            track.fold()
+        for history in self.histories:
+            history.fold()
         batches = self.step + self.earlier_steps + 1
         return StepRecord(
             self.step,
             self.table,
-            self.tracks,
+            self.histories,
             self.loss,
             batches,
             automatic=self.run.automatic,

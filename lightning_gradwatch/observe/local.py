@@ -12,22 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..boundary import Boundary
-from ..measure.blocks import Floats, Ints, Mask
-from ..measure.reader import Reader
+from ..core.arrays import Floats, Ints, Mask
+from ..core.boundary import Boundary
+from ..core.plan import Plan
+from ..core.record import NonFinite, Outcome, StepRecord
+from ..core.suspicion import Need
+from ..engine.options import Options
+from ..engine.planner import Planner
 from ..measure.statistics import exact_norms
-from ..measure.track import Track
-from ..options import Options
-from ..record import NonFinite, Outcome, StepRecord
-from ..run import Run
-from ..schedule import Plan, Schedule
-from ..suspicion import Need
 from ..trace.graph import outline
 from .audit import Audit, Guard
 from .base import Observer
-from .roster import Roster
+from .collectors.tracing import Tracing
+from .grad_reader import GradReader
+from .optimizer_history import OptimizerHistory
+from .optimizer_registry import OptimizerRegistry
+from .run import Run
 from .structure import Structure
-from .tracing import Tracing
 
 _MOST_OUTLINES, _OUTLINE_INTERVAL = 8, 3
 _OVERFLOWS = 1e19
@@ -35,15 +36,15 @@ _OVERFLOWS = 1e19
 
 
 class LocalObserver(Observer):
-    def __init__(self, run: Run, options: Options, schedule: Schedule, guard: Guard, boundary: Boundary) -> None:
+    def __init__(self, run: Run, options: Options, planner: Planner, guard: Guard, boundary: Boundary) -> None:
         super().__init__(run, options, Tensor.numel)
-        self.roster = Roster(run.optimizers, self.inventory)
-        self.audit = Audit(run, options.checks, self.inventory, self.roster, guard)
-        self.tracing = Tracing(run, options.explain, self.inventory, self.audit, boundary)
-        for optimizer in self.audit.strays.held_optimizers():
-            self.roster.find(optimizer)
-        self.structure = Structure(self.inventory, self.roster, schedule, options.check_every_n_steps)
-        self._schedule = schedule
+        self.optimizers = OptimizerRegistry(run.optimizers, self.registry)
+        self.audit = Audit(run, options.checks, self.registry, self.optimizers, guard)
+        self.tracing = Tracing(run, options.explain, self.registry, self.audit, boundary)
+        for optimizer in self.audit.unregistered.held_optimizers():
+            self.optimizers.find(optimizer)
+        self.structure = Structure(self.registry, self.optimizers, planner, options.check_every_n_steps)
+        self._planner = planner
         self._outlines: set[tuple[type, ...]] = set()
         self._loss: Tensor | None = None
         self._eventful = self._audited = self._second_step_seen = False
@@ -54,8 +55,8 @@ class LocalObserver(Observer):
         self._boundary = boundary
 
     @property
-    def tracks(self) -> Sequence[Track]:
-        return [reader.track for reader in self.roster.readers]
+    def histories(self) -> Sequence[OptimizerHistory]:
+        return [reader.history for reader in self.optimizers.readers]
 
     def begin(self, step: int, plan: Plan) -> None:
         self.step, self.plan = step, plan
@@ -67,7 +68,7 @@ class LocalObserver(Observer):
         self.tracing.batch_starts(traced=plan.trace)
 
     def registered(self, module: nn.Module, name: str, value: object) -> None:
-        self.inventory.registered(module, name, value)
+        self.registry.registered(module, name, value)
 
     def before_backward(self, loss: Tensor) -> StepRecord | None:
         if self.plan.check:
@@ -88,11 +89,11 @@ class LocalObserver(Observer):
     def after_backward(self) -> None:
         self.audit.after_backward()
 
-    def announce(self, optimizer: Optimizer) -> None:
+    def before_clipping(self, optimizer: Optimizer) -> None:
         if not self.plan.check:
             return
-        reader = self.roster.by_id.get(id(optimizer))
-        if reader is None or self.plan.audit or self.inventory.outdated:
+        reader = self.optimizers.by_id.get(id(optimizer))
+        if reader is None or self.plan.audit or self.registry.outdated:
             reader = self._reader(optimizer)
         # A fused optimizer unscales inside its step, and only then knows the scale.
         late = self.run.scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
@@ -103,7 +104,7 @@ class LocalObserver(Observer):
         if torch._C._current_graph_task_id() >= 0:
             self._note_step_in_backward(optimizer)
             return None
-        reader = self.roster.by_id.get(id(optimizer))
+        reader = self.optimizers.by_id.get(id(optimizer))
         if reader is None or reader.norms is None:  # the step was not announced
             reader = self._reader(optimizer)
         if reader is None or reader.stepping:
@@ -116,63 +117,58 @@ class LocalObserver(Observer):
             self._measure(reader, 1.0 if scale is None else float(scale))
         if (written := reader.written_since_step()) is not None and not self.table.write_known[written].all():
             self._touched.append(written)
-        if reader.track.last_step == self.step:
+        if reader.history.last_step == self.step:
             self._note_second_step(reader)
         audited = self.plan.audit or reader.due
         if reader.rates_cross_zero() or audited or not reader.still_usual():
             return self._look_closely(reader, audited, scaled=hasattr(optimizer, "found_inf"))
         assert reader.norms is not None
-        reader.track.repeat(self.step, reader.norms, reader.total, None if self.run.scaler else self._loss)
+        reader.history.repeat(self.step, reader.norms, reader.total, None if self.run.scaler else self._loss)
         if self.audit.units.open:
             self.audit.count_units(self.step, reader, start=False)
         return None
 
     def after_update(self, optimizer: Optimizer) -> None:
-        reader = self.roster.by_id.get(id(optimizer)) or self.roster.alias(optimizer)
+        reader = self.optimizers.by_id.get(id(optimizer)) or self.optimizers.alias(optimizer)
         if reader is None or not reader.stepping:
             return
         reader.stepping, reader.norms = False, None
         if self._audited:
             self._audited = reader.due = False
-            self.gauges.note_updates(reader.track.slots, self.audit.after_update(reader))
+            self.statistics_collector.note_updates(reader.history.slots, self.audit.after_update(reader))
         else:
             reader.unaudited = True
             if self.plan.anchor:
-                self.audit.weights.anchor(reader.track.slots)
+                self.audit.weights.anchor(reader.history.slots)
         # Before a step that is not checked, a stale list would take the update itself for a stray write.
         reader.versions = reader.read_versions() if self.plan.check else None
 
     def update_failed(self, optimizer: Optimizer) -> None:
         """The weights may be half updated, and the gradients may be used again, so neither says anything."""
-        if reader := self.roster.by_id.get(id(optimizer)) or self.roster.alias(optimizer):
+        if reader := self.optimizers.by_id.get(id(optimizer)) or self.optimizers.alias(optimizer):
             reader.stepping, reader.norms, reader.versions, reader.unaudited = False, None, None, True
-            reader.track.last_step -= reader.track.last_step == self.step > 0
+            reader.history.last_step -= reader.history.last_step == self.step > 0
         self._audited, self.audit.life = False, None
 
     def end(self) -> StepRecord | None:
         if not self.plan.check:
             return None
         eventful = self._eventful or self.plan.review
-        for reader in self.roster.readers:
+        for reader in self.optimizers.readers:
             if reader.norms is not None:
                 eventful |= self._account_for_missed_step(reader)
-            eventful |= reader.track.steps >= reader.track.alarm_at or reader.track.surge is not None
+            eventful |= reader.history.steps >= reader.history.alarm_at or reader.history.spike is not None
         self._loss = None
-        if (
-            self.inventory.outdated
-            or self.inventory.new_birthplace
-            or self.step >= self.structure.next_sweep
-            or eventful
-        ):
-            if self.inventory.outdated or not self.plan.log or self.plan.trace:  # a logging step has just looked
+        if self.registry.outdated or self.registry.new_birthplace or self.step >= self.structure.next_sweep or eventful:
+            if self.registry.outdated or not self.plan.log or self.plan.trace:  # a logging step has just looked
                 self._follow_structure(closely=self.plan.audit)
             if (written := self.structure.sweep(self.step)) is not None:
                 self._touched.append(written)
         return self._record() if eventful or self._touched or self.audit.units.finished else None
 
-    def autopsy(self) -> StepRecord | None:
+    def on_exception(self) -> StepRecord | None:
         trace = self.tracing.close()
-        if not trace or not trace.passes or any(trace.ops[loss].live for loss in trace.passes[-1].losses):
+        if not trace or not trace.passes or any(trace.ops[loss].requires_grad for loss in trace.passes[-1].losses):
             return None
         record = self.new_record()
         record.graphless_loss, record.trace = True, trace
@@ -201,22 +197,22 @@ class LocalObserver(Observer):
             absent = np.flatnonzero(table.learning & (table.absent > 0)).tolist()
             table.dropped[[slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)]] = True
         record.nonfinite, self._nonfinite, self._eventful = self._nonfinite, None, False
-        record.lively, units.lively, units.finished = units.lively, set(), {}
+        record.active_layers, units.active_layers, units.finished = units.active_layers, set(), {}
         if self._touched:
             record.touched, self._touched = table.mask(np.concatenate(self._touched)), []
         if self.audit.active:
             self.audit.end(record, self.plan)
-        for reader in self.roster.readers:
+        for reader in self.optimizers.readers:
             record.listed_twice += reader.repeated
-            reader.due |= self.plan.log and reader.track.last_step != self.step
-            if reader.track.surge:
-                record.surges.append((reader.track, reader.track.surge))
-                reader.track.surge = None
+            reader.due |= self.plan.log and reader.history.last_step != self.step
+            if reader.history.spike:
+                record.spikes.append((reader.history, reader.history.spike))
+                reader.history.spike = None
         if self._in_backward:
-            table.driven[list(self._in_backward)] = table.write_known[list(self._in_backward)] = True
+            table.updated_externally[list(self._in_backward)] = table.write_known[list(self._in_backward)] = True
             record.hidden = "an optimizer steps inside the backward pass, where its gradients cannot be checked"
         if self.run.replicas:
-            reduced = np.array([id(tensor) in self.run.replicas.reduced for tensor in self.inventory.tensors], bool)
+            reduced = np.array([id(tensor) in self.run.replicas.reduced for tensor in self.registry.tensors], bool)
             record.unreduced = ~reduced
             if self.run.replicas.waits_for_all and self.run.replicas.still_waits():
                 record.fatal_unused = self.unused_by_ddp() & reduced
@@ -229,14 +225,16 @@ class LocalObserver(Observer):
         unused: Mask = now & table.is_none & table.trainable & ~table.dropped & (now & ~table.is_none).any()
         return unused
 
-    def _reader(self, optimizer: Optimizer) -> Reader | None:
-        if self.inventory.outdated or self.plan.audit:
+    def _reader(self, optimizer: Optimizer) -> GradReader | None:
+        if self.registry.outdated or self.plan.audit:
             self._follow_structure(closely=self.plan.audit)
-        reader = self.roster.by_id.get(id(optimizer)) or self.roster.alias(optimizer)
+        reader = self.optimizers.by_id.get(id(optimizer)) or self.optimizers.alias(optimizer)
         if reader is None:
             if self.audit.searching:
-                self.audit.strays.optimized.update(id(p) for group in optimizer.param_groups for p in group["params"])
-            if reader := self.roster.find(optimizer):
+                self.audit.unregistered.optimized.update(
+                    id(p) for group in optimizer.param_groups for p in group["params"]
+                )
+            if reader := self.optimizers.find(optimizer):
                 self.structure.reset()
         return reader
 
@@ -244,11 +242,11 @@ class LocalObserver(Observer):
         if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
             self._outlines.add(shape)
             if not self.plan.trace:  # a term has been added
-                self._schedule.request(Need.TRACE, self.step + 1)
+                self._planner.request(Need.TRACE, self.step + 1)
 
     def _follow_structure(self, *, closely: bool) -> None:
         size = len(self.table)
-        if any(reader.stepping for reader in self.roster.readers):
+        if any(reader.stepping for reader in self.optimizers.readers):
             return
         if self.structure.follow(self.step, closely=closely):
             self.tracing.model_changed()
@@ -256,38 +254,42 @@ class LocalObserver(Observer):
             if len(self.table) != size:
                 self._nonfinite = None
 
-    def _measure(self, reader: Reader, scale: float) -> None:
+    def _measure(self, reader: GradReader, scale: float) -> None:
         reader.measure(scale)
-        if self.gauges.wanted and (self.plan.audit or reader.due):
-            self.gauges.take(self.step, reader.track.slots, reader.tensors, scale, logged=self.plan.log or reader.due)
+        if self.statistics_collector.wanted and (self.plan.audit or reader.due):
+            self.statistics_collector.take(
+                self.step, reader.history.slots, reader.tensors, scale, logged=self.plan.log or reader.due
+            )
 
-    def _look_closely(self, reader: Reader, audited: bool, *, scaled: bool) -> StepRecord | None:
-        track, table = reader.track, self.table
-        if track.ruined and not reader.total < math.inf:
-            track.lose(self.step, reader.total)
+    def _look_closely(self, reader: GradReader, audited: bool, *, scaled: bool) -> StepRecord | None:
+        history, table = reader.history, self.table
+        if history.weights_nonfinite and not reader.total < math.inf:
+            history.lose(self.step, reader.total)
             return None
-        track.fold()
+        history.fold()
         self.structure.next_sweep = self.step
         seen, used = reader.confirm(everything=audited and not self.plan.log)
         if not np.isfinite(used).all():
             return self._nonfinite_step(reader, seen if not np.isfinite(seen).all() else used, skipped=scaled)
         if (cleaned := ~np.isfinite(seen) & (used < _OVERFLOWS)).any():
-            self._nonfinite = NonFinite(Outcome.CLEANED, table.mask(track.slots[cleaned]), track)
+            self._nonfinite = NonFinite(Outcome.CLEANED, table.mask(history.slots[cleaned]), history)
             self._eventful |= not table.column("cleaned", False)[self._nonfinite.params].all()
             table.column("cleaned", False)[self._nonfinite.params] = True
-        table.trainable[track.slots] = np.array([tensor.requires_grad for tensor in reader.tensors], bool) | (used > 0)
-        was_absent, was_resting = table.absent[track.slots] > 0, (table.resting_since >= 0).sum()
+        table.trainable[history.slots] = np.array([tensor.requires_grad for tensor in reader.tensors], bool) | (
+            used > 0
+        )
+        was_absent, was_resting = table.absent[history.slots] > 0, (table.resting_since >= 0).sum()
         reader.note_rates()
-        track.add(self.step, used, None if self.run.scaler else self._loss)
-        table.dropped[track.slots[(seen > 0) & (used <= 0)]] = True
+        history.add(self.step, used, None if self.run.scaler else self._loss)
+        table.dropped[history.slots[(seen > 0) & (used <= 0)]] = True
         flagged = table.settled("no_grad") | table.settled("zero_grad") | table.settled("grad_erased")
-        self._eventful |= track.ruined or bool((was_absent & (used > 0) & flagged[track.slots]).any())
-        self._eventful |= was_resting != (table.resting_since >= 0).sum() or track.idle == 1
+        self._eventful |= history.weights_nonfinite or bool((was_absent & (used > 0) & flagged[history.slots]).any())
+        self._eventful |= was_resting != (table.resting_since >= 0).sum() or history.idle == 1
         if self.run.replicas and self.run.replicas.waits_for_all:
             self._eventful |= bool(self.unused_by_ddp().any())
-        track.ruined = False
+        history.weights_nonfinite = False
         if self.tracing.tracer:
-            self.tracing.tracer.recorder.stepped(track.slots.tolist())
+            self.tracing.tracer.recorder.stepped(history.slots.tolist())
         if audited:
             self._audited = True
             self.audit.before_update(self.step, reader, used)
@@ -295,49 +297,49 @@ class LocalObserver(Observer):
             self.audit.count_units(self.step, reader, start=False)
         return None
 
-    def _nonfinite_step(self, reader: Reader, norms: Floats, *, skipped: bool) -> StepRecord | None:
-        track, table = reader.track, self.table
-        params = table.mask(track.slots[~np.isfinite(norms)])
-        track.lose(self.step, reader.total)
+    def _nonfinite_step(self, reader: GradReader, norms: Floats, *, skipped: bool) -> StepRecord | None:
+        history, table = reader.history, self.table
+        params = table.mask(history.slots[~np.isfinite(norms)])
+        history.lose(self.step, reader.total)
         if skipped:
             scale = self.run.scaler.get_scale() if self.run.scaler else reader.scale
-            self._nonfinite, self._eventful = NonFinite(Outcome.SKIPPED, params, track, scale=scale), True
+            self._nonfinite, self._eventful = NonFinite(Outcome.SKIPPED, params, history, scale=scale), True
             return None
-        track.ruined = self._eventful = True
+        history.weights_nonfinite = self._eventful = True
         record = self.new_record()
         # The finding, and with it the strict stop, must not depend on the search for its cause.
-        event = NonFinite(Outcome.APPLIED, params, track)
+        event = NonFinite(Outcome.APPLIED, params, history)
         record.nonfinite = self._boundary.run("explaining a non-finite gradient", self._explained, event) or event
         return record
 
     def _explained(self, event: NonFinite) -> NonFinite:
         table = self.table
-        bad_weights = ~np.isfinite(exact_norms(self.inventory.readable())) & ~table.is_buffer & table.optimized
+        bad_weights = ~np.isfinite(exact_norms(self.registry.readable())) & ~table.is_buffer & table.optimized
         trace, reason = self.tracing.close(), ""
         wanted = "nonfinite_grad" in self.options.checks and (event.params & ~table.settled("nonfinite_grad")).any()
         if trace is None and wanted and not bad_weights.any():
             trace, reason = self.tracing.replay(np.flatnonzero(event.params).tolist())
         return replace(event, bad_weights=bad_weights, trace=trace, untraced_because=reason)
 
-    def _account_for_missed_step(self, reader: Reader) -> bool:
+    def _account_for_missed_step(self, reader: GradReader) -> bool:
         """The loop announced a step that torch's hooks did not see. Returns whether that is worth judging."""
         norms, reader.norms = reader.measured(), None
         if not np.isfinite(norms).all():
             if self.run.scaler is not None:
                 self._nonfinite_step(reader, norms, skipped=True)
         elif not reader.hooked:
-            self.table.write_known[reader.track.slots] = reader.unaudited = True
-            reader.track.add(self.step, norms, self._loss)
+            self.table.write_known[reader.history.slots] = reader.unaudited = True
+            reader.history.add(self.step, norms, self._loss)
         return self._eventful
 
-    def _note_second_step(self, reader: Reader) -> None:
-        same_gradient = self.run.automatic or (reader.total > 0 and reader.total in reader.track.totals)
+    def _note_second_step(self, reader: GradReader) -> None:
+        same_gradient = self.run.automatic or (reader.total > 0 and reader.total in reader.history.totals)
         if same_gradient and not self._second_step_seen:
             self._second_step_seen = True
             for wait in (1, 2, 3):
-                self._schedule.request(Need.AUDIT, self.step + wait)
+                self._planner.request(Need.AUDIT, self.step + wait)
 
     def _note_step_in_backward(self, optimizer: Any) -> None:
-        slots = self.inventory.slots
+        slots = self.registry.slots
         held = [slots[id(p)] for group in optimizer.param_groups for p in group["params"] if id(p) in slots]
         self._in_backward.update(held)

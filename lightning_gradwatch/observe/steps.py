@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
-from ..boundary import WHOLE, Boundary
 from ..compat import hooks
+from ..core.boundary import WHOLE, Boundary
 from ..findings import GradWatchError
 
 _OPTIMIZER_FILE = os.path.join("torch", "optim", "optimizer.py")

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from ..findings import Finding, Severity
-from ..naming import count
-from ..notices import printable
+from ..core.naming import count
+from ..findings import Finding, Severity, printable
 from .sink import Sink
 from .status import Status
 
@@ -27,10 +26,12 @@ class Console(Sink):
         shown = [
             finding for finding in news if finding.severity is not Severity.NOTE or finding.check == "not_observed"
         ]
-        if not shown or not (self._leads or status.stranded):
+        if not shown or not (self._leads or status.cannot_reach_rank_zero):
             return
         counts = [
-            count(n, level.value) for level in reversed(Severity) if (n := sum(f.severity is level for f in shown))
+            count(n, severity.value)
+            for severity in reversed(Severity)
+            if (n := sum(f.severity is severity for f in shown))
         ]
         blocks = [*map(str, shown[:_MOST_BLOCKS]), *["\n".join(f.headline for f in shown[_MOST_BLOCKS:])]]
         _print(

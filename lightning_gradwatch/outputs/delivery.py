@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..core.notices import warn
 from ..findings import Finding
-from ..notices import warn
 from .sink import Sink
 from .status import Status
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..core.statistics import STAT_NAMES
 from ..findings import Location
-from ..measure.statistics import STAT_NAMES
 from . import json_report, picture
 from .status import Status
 

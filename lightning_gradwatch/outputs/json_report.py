@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
+from ..core.statistics import STAT_NAMES, derive
 from ..findings import Severity
-from ..measure.statistics import STAT_NAMES, derive
 from .status import Status
 
 SCHEMA_VERSION = 1

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from ..notices import printable
-from ..options import Options
+from ..engine.options import Options
+from ..findings import printable
 from .sink import Sink
 from .status import Status
 

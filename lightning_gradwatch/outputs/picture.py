@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..measure.table import ParamTable
-from ..naming import NameTree, layer_groups, owner
-from ..notices import no_warnings
+from ..core.naming import NameTree, layer_groups, owner
+from ..core.notices import no_warnings
+from ..core.params import ParamTable
 from .timeline import NONE, NONFINITE, UNTRAINED, ZERO, Levels, Timeline
 
 HINT = "pictures need matplotlib: pip install matplotlib"
@@ -74,15 +74,15 @@ def gradient_flow(timeline: Timeline, table: ParamTable, flagged: Mapping[str, S
 def curves(timeline: Timeline) -> Picture | None:
     if not can_draw() or not timeline.norms.steps:
         return None
-    steps, (low, high, spoiled) = np.array(timeline.norms.steps), np.array(timeline.norms.values, float).T
+    steps, (low, high, bad) = np.array(timeline.norms.steps), np.array(timeline.norms.values, float).T
     with _figure(9.6, 2.8) as figure:
         norms, ratios = figure.subplots(1, 2, sharex=True)
         shown = high > 0
         norms.fill_between(steps[shown], np.minimum(low, high)[shown], high[shown], alpha=0.25, linewidth=0)
         norms.plot(steps[shown], high[shown], marker=".")
-        for step in steps[spoiled > 0]:
+        for step in steps[bad > 0]:
             norms.axvline(step, color=_STATES[NONFINITE][1], linewidth=1)
-        norms.set_title("Gradient norm, with its range" + " (pink: NaN or Inf)" * bool(spoiled.any()))
+        norms.set_title("Gradient norm, with its range" + " (pink: NaN or Inf)" * bool(bad.any()))
         ratios.plot(timeline.update_ratios.steps, timeline.update_ratios.values, marker=".")
         ratios.set_title("Update / weight norm")
         for axes, values in ((norms, high), (ratios, timeline.update_ratios.values)):

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
-from ..measure.figures import Figures
-from ..measure.statistics import combine, derive
-from ..measure.table import ParamTable
-from ..naming import layer_groups
-from ..observe.gauges import MOST_LAYERS
-from ..options import Detail
+from ..core.naming import layer_groups
+from ..core.params import ParamTable
+from ..core.statistics import combine, derive
+from ..core.stats_table import StatsTable
+from ..engine.options import Detail
+from ..observe.collectors.statistics import MOST_LAYERS
 
 STATS = ("grad_norm", "grad_rms", "grad_mean", "grad_max_abs", "grad_zero_fraction", "weight_norm", "update_ratio")
 EPOCH_KEYS = tuple(
@@ -40,7 +40,7 @@ class Statistics:
         self._arrange()
         return [key for keys in self._keys for key in keys]
 
-    def values(self, figures: Figures) -> dict[str, float]:
+    def values(self, figures: StatsTable) -> dict[str, float]:
         self._arrange()
         if (measured := figures.measured.tobytes()) != self._measured:
             chosen = np.pad(figures.measured, (0, len(self._table) - len(figures.measured)))[self._members]

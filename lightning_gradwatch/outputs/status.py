@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..core.naming import count
+from ..core.params import ParamTable
+from ..core.stats_table import StatsTable
 from ..findings import Finding, Severity
-from ..measure.figures import Figures
 from ..measure.histograms import Histogram
-from ..measure.table import ParamTable
-from ..naming import count
 from . import picture
 from .timeline import Timeline
 
@@ -25,7 +25,7 @@ class Status:
     """In order, with the notes that have since become faults."""
     checks: tuple[str, ...]
     table: ParamTable
-    figures: Figures
+    figures: StatsTable
     timeline: Timeline
     all_keys: Callable[[], list[str]]
     """Every key that the run may log."""
@@ -38,7 +38,7 @@ class Status:
     """An output wanted one, and matplotlib is missing."""
     incomplete: bool = False
     """Some of the run could not be checked."""
-    stranded: bool = False
+    cannot_reach_rank_zero: bool = False
     """The new findings cannot reach rank 0."""
 
     def open(self, severity: Severity) -> list[Finding]:

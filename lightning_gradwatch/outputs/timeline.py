@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from ..measure.blocks import Mask
-from ..measure.table import ParamTable
+from ..core.arrays import Mask
+from ..core.params import ParamTable
 
 T = TypeVar("T")
 Levels = npt.NDArray[np.float32]

@@ -1,1 +1,1 @@
-"""One traced step in, plain facts out: what ran, where a gradient stopped, who wrote what, on which line."""
+"""Captures one step: what ran, which gradients flowed, who wrote what, and on which line."""

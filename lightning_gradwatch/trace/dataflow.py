@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..measure.blocks import has_storage
+from ..core.trace import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
+from ..measure.blocks import has_storage, is_ordinary
 from .calls import node_of
-from .extents import Extents, is_ordinary
-from .facts import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
+from .ranges import ValueRanges
 
 _MOST_ORIGINS = 4
 
@@ -32,10 +32,10 @@ class Dataflow:
     """Knows which operation made each tensor."""
 
     def __init__(
-        self, trace: Trace, tensors: Sequence[Tensor | None], learns: Callable[[int], bool], extents: Extents
+        self, trace: Trace, tensors: Sequence[Tensor | None], learns: Callable[[int], bool], ranges: ValueRanges
     ) -> None:
         self.ops = trace.ops
-        self.extents = extents
+        self.ranges = ranges
         self.measuring = False
         """Values are read only during a batch."""
         self.made_unseen: set[int] = set()
@@ -110,7 +110,7 @@ class Dataflow:
         index = self._maker_of(tensor)
         if self.measuring and index in self._unmeasured:  # made before the batch, as by the data loader
             self._unmeasured.remove(index)
-            self.extents.measure(self.ops[index].extent, [tensor])
+            self.ranges.measure(self.ops[index].value_range, [tensor])
         return index
 
     def is_watched(self, tensor: Tensor) -> bool:
@@ -127,9 +127,9 @@ class Dataflow:
         witness, kind, index = self._makers.get(id(tensor), (None, None, -1))
         is_same = witness() is tensor if isinstance(witness, weakref.ref) else witness is storage
         if kind is not type(tensor) or not is_same:
-            index = self._stranger(tensor, storage)
-        elif self.ops[index].sealed and not _inside_function():
-            index = self._unsealed(tensor, index)
+            index = self._unrecorded(tensor, storage)
+        elif self.ops[index].in_custom_function and not _inside_function():
+            index = self._function_result(tensor, index)
         elif storage and storage.writer > index:
             index = self.add(self._describe(Op("alias", self.ops[storage.writer].where), tensor, index, storage.writer))
         else:
@@ -158,15 +158,17 @@ class Dataflow:
     def _parameter(self, slot: int, tensor: Tensor) -> int:
         reads = self._reads.setdefault(slot, [])
         write = self._last_write.get(slot, -1)
-        if reads and reads[-1] > write and self.ops[reads[-1]].live == tensor.requires_grad:
+        if reads and reads[-1] > write and self.ops[reads[-1]].requires_grad == tensor.requires_grad:
             return reads[-1]
         op = Op(PARAMETER, slot=slot, origin=frozenset([slot] if write < 0 else []))
         reads.append(self.add(self._describe(op, tensor, *[write] * (write >= 0))))
         # A frozen teacher that follows a student is no more learned for it.
-        op.sources = op.sources & ~Source.LEARNED.value | (Source.LEARNED.value * (self._learns(slot) and op.live))
+        op.sources = op.sources & ~Source.LEARNED.value | (
+            Source.LEARNED.value * (self._learns(slot) and op.requires_grad)
+        )
         return reads[-1]
 
-    def _stranger(self, tensor: Tensor, storage: _Storage | None) -> int:
+    def _unrecorded(self, tensor: Tensor, storage: _Storage | None) -> int:
         """A tensor that no recorded call returned: data, older state, or a new wrapper around a known storage."""
         if storage and storage.slots:
             params = (self._tensors[slot] for slot, _ in self.overlapped(tensor))
@@ -184,16 +186,16 @@ class Dataflow:
         maker = self.ops[inputs[0]]
         op = self._describe(Op("alias", maker.where), tensor, *inputs)
         if node_of(tensor) is None:
-            op.name, op.cut = type(tensor).__name__ if tensor.requires_grad else "alias", maker.live
-        elif maker.sealed:
-            return self._unsealed(tensor, inputs[0])
+            op.name, op.cut = type(tensor).__name__ if tensor.requires_grad else "alias", maker.requires_grad
+        elif maker.in_custom_function:
+            return self._function_result(tensor, inputs[0])
         return self.add(op)
 
-    def _unsealed(self, tensor: Tensor, inner: int) -> int:
+    def _function_result(self, tensor: Tensor, inner: int) -> int:
         """The result of a custom autograd Function, which has a graph only after the Function has returned."""
         node = node_of(tensor)
         name = "custom Function" if node is None else node.name().removesuffix("Backward")
-        op = self._describe(Op(name, self.ops[inner].sealed or self.ops[inner].where), tensor, inner)
+        op = self._describe(Op(name, self.ops[inner].in_custom_function or self.ops[inner].where), tensor, inner)
         if name == "_DDPSink":  # DDP passes the loss through it unchanged
             op.name, op.inputs = "clone", self.ops[inner].inputs
         op.cut = node is None
@@ -203,11 +205,11 @@ class Dataflow:
         return index
 
     def _describe(self, op: Op, tensor: Tensor, *inputs: int) -> Op:
-        op.inputs, op.live = inputs, tensor.requires_grad
+        op.inputs, op.requires_grad = inputs, tensor.requires_grad
         if is_ordinary(tensor):
             op.shape, op.floating = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
             if self.measuring:
-                self.extents.measure(op.extent, [tensor])
+                self.ranges.measure(op.value_range, [tensor])
         return op
 
     def _storage(self, tensor: Tensor) -> _Storage | None:

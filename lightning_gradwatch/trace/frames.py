@@ -11,10 +11,11 @@ from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from ..core.where import Where
 from ..findings import Location
 from .sources import source_line
 
@@ -26,16 +27,6 @@ _LIGHTNING = re.compile(
     r"(?:(?P<loop>trainer|loops)/|(?:accelerators|callbacks|core|loggers|overrides|plugins|strategies|utilities)/"
     r"|fabric\.py|wrappers\.py)"
 )
-
-
-class Where(NamedTuple):
-    location: Location | None = None
-    user_location: Location | None = None
-    via: str = ""
-    """The function of torch or Lightning that was called at `location`, if it is written in Python."""
-
-
-NOWHERE = Where()
 
 
 class _Owner(Enum):

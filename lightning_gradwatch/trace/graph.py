@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .extents import Extents
-from .facts import Extent, Node, Pass
+from ..core.trace import Node, Pass, ValueRange
+from .ranges import ValueRanges
 
 _SAFE_DEPTH, _BAND = 1000, 16
 
@@ -85,7 +85,7 @@ def recording(
     roots: Iterable[Tensor],
     op_of: Callable[[Any], int],
     slot_of: Callable[[Tensor], int],
-    extents: Extents,
+    ranges: ValueRanges,
     on_error: Callable[[Exception], None],
 ) -> Iterator[None]:
     """Fill `backward` with what flows through the graph while the block runs."""
@@ -96,9 +96,9 @@ def recording(
     def observe(record: Node, sent_at: list[int], sent: Any, got: Any) -> None:
         try:
             with torch.no_grad():
-                extents.measure(record.got, got, computed=True, count=True)
-                for (target, extent), index in zip(record.edges, sent_at, strict=True):
-                    extents.measure(extent, [sent[index]], computed=True, count=nodes[target].slot < 0)
+                ranges.measure(record.got, got, computed=True, count=True)
+                for (target, value_range), index in zip(record.edges, sent_at, strict=True):
+                    ranges.measure(value_range, [sent[index]], computed=True, count=nodes[target].slot < 0)
         except Exception as error:
             on_error(error)
 
@@ -113,7 +113,7 @@ def recording(
             record.op = op_of(node)
             children = [(at, position[child]) for at, (child, _) in enumerate(node.next_functions) if child is not None]
             for _, target in children:
-                record.edges.append((target, Extent()))
+                record.edges.append((target, ValueRange()))
                 nodes[target].senders.append((index, record.edges[-1][1]))
             handles.append(node.register_hook(partial(observe, record, [at for at, _ in children])))
         yield

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..notices import no_warnings
+from ..core.notices import no_warnings
+from ..core.trace import Op, Operand
 from .calls import leaves_of, map_leaves, tensors_in
-from .facts import Op, Operand
 from .frames import is_torchs
 
 _LARGEST_OPERAND = 1 << 16

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..measure.blocks import has_storage
+from ..core.trace import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write, is_bound
+from ..core.where import NOWHERE, Where
+from ..measure.blocks import has_storage, is_ordinary
 from . import calls, frames, graph
 from .dataflow import Dataflow, next_node
-from .extents import Extents, is_ordinary
-from .facts import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write, is_bound
-from .frames import NOWHERE, Where
+from .ranges import ValueRanges
 
 _MOST_OPS = 400_000
 _MOST_OPS_WITHOUT_GRAPH = 20_000
@@ -53,7 +53,7 @@ class Call:
 class Recorder:
     def __init__(self, subject: Subject, *, thorough: bool) -> None:
         self.trace = Trace()
-        self.flow = Dataflow(self.trace, subject.watched(), subject.learns, Extents(thorough=thorough))
+        self.flow = Dataflow(self.trace, subject.watched(), subject.learns, ValueRanges(thorough=thorough))
         self.in_batch = False
         self._subject = subject
         self._grad_off: Where | None = None
@@ -137,7 +137,7 @@ class Recorder:
         self._subject.saw_backward(roots)
         self.trace.passes.append(Pass(tuple(map(self.flow.value_of, roots))))
         flow = self.flow
-        with graph.recording(self.trace.passes[-1], roots, flow.op_of_node, flow.slot_of, flow.extents, on_error):
+        with graph.recording(self.trace.passes[-1], roots, flow.op_of_node, flow.slot_of, flow.ranges, on_error):
             yield
 
     def loss_without_graph(self, loss: Tensor) -> None:
@@ -152,7 +152,7 @@ class Recorder:
         op.imported = call.name in calls.IMPORTS and not values
         op.sources = Source.RANDOM.value * call.name.startswith(calls.RANDOM) | Source.BOUND.value * is_bound(call.name)
         if not torch.is_grad_enabled():
-            op.sealed = None if torch._C._is_fwd_grad_enabled() else frames.enclosing_function_call()
+            op.in_custom_function = None if torch._C._is_fwd_grad_enabled() else frames.enclosing_function_call()
             op.grad_off = self._grad_off or NOWHERE
         return op
 
@@ -180,7 +180,7 @@ class Recorder:
             if not group:
                 continue
             op = self._op(call, values)
-            op.live, op.cut = live, fed and not live and not op.sealed
+            op.requires_grad, op.cut = live, fed and not live and not op.in_custom_function
             self._describe(op, call, group)
             index = self._add(call, op)
             for tensor in group:
@@ -190,8 +190,8 @@ class Recorder:
         if is_ordinary(results[0]):
             op.shape, op.floating = tuple(results[0].shape), results[0].is_floating_point() or results[0].is_complex()
         if self.in_batch and "empty" not in call.name:  # uninitialised memory may hold anything
-            self.flow.extents.measure(op.extent, results[:4], computed=_is_computed(call, results[0]))
-        if op.live and all(map(is_ordinary, call.tensors)):
+            self.flow.ranges.measure(op.value_range, results[:4], computed=_is_computed(call, results[0]))
+        if op.requires_grad and all(map(is_ordinary, call.tensors)):
 
             def operand(tensor: Tensor) -> Operand:
                 return Operand(call.values.get(id(tensor), -1), tuple(tensor.shape), tensor.dtype)
@@ -217,8 +217,12 @@ class Recorder:
         replaces = calls.replaces(call.name, call.func, call.args)
         op = self._op(call, {key: value for key, value in values.items() if not (replaces and key == id(target))})
         fed = any(live for tensor, live in zip(call.tensors, call.live, strict=True) if tensor is not target)
-        op.live = target.requires_grad
-        op.cut = fed and not op.sealed and not (op.live and torch.is_grad_enabled() and call.name != "data=")
+        op.requires_grad = target.requires_grad
+        op.cut = (
+            fed
+            and not op.in_custom_function
+            and not (op.requires_grad and torch.is_grad_enabled() and call.name != "data=")
+        )
         self._describe(op, call, [target])
         index = self._add(call, op)
         self.flow.bind(target, index, written=True)

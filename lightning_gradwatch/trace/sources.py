@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 
-from ..notices import no_warnings
+from ..core.notices import no_warnings
 
 _IMPORTED_AT = time.time()
 

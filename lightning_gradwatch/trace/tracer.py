@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from ..compat import dynamo, hooks, modes
+from ..core.trace import Trace
 from . import calls
-from .facts import Trace
 from .recorder import Call, Recorder, Subject
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
@@ -54,7 +54,7 @@ class Tracer(modes.InvisibleMode):
     def close(self) -> Trace:
         self.detach()
         with torch.no_grad():
-            self.recorder.flow.extents.fetch()
+            self.recorder.flow.ranges.fetch()
         return self.recorder.trace
 
     def detach(self) -> None:

@@ -51,7 +51,7 @@ class KeptBatches:
         if not self.batches:
             return
         latest = self.batches[-1]
-        latest.loss, latest.size = loss, sum(map(_size, leaves((latest.data, latest.entries))))
+        latest.loss, latest.size = loss, sum(map(_size, parts_of((latest.data, latest.entries))))
         if len(self.batches) >= _MOST_BATCHES or sum(batch.size for batch in self.batches) > MOST_BYTES:
             self.batches.pop()
             self.dropped_some = True
@@ -61,7 +61,7 @@ class KeptBatches:
         self.dropped_some = False
 
 
-def leaves(batch: Any) -> list[Any]:
+def parts_of(batch: Any) -> list[Any]:
     """What a batch holds in its containers and attributes, the nearest first. None of the user's code is run."""
     found, waiting, seen = [], [batch], set()
     for value in waiting:
@@ -89,7 +89,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
 
 def same_data(real: Any, replayed: Any, current: Callable[[Tensor], Tensor]) -> bool:
     """Whether the replay has left its batch as it found it. If not, the step changes it, and had done so before."""
-    ours, theirs = leaves(real), leaves(replayed)
+    ours, theirs = parts_of(real), parts_of(replayed)
     pairs = zip(ours, theirs, strict=True)
     return len(ours) == len(theirs) and all(_same(first, second, current) for first, second in pairs)
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...analysis.nonfinite import Origin, Stage, first_nonfinite
 from ...compat import hooks
 from ...compat import trainer as compat
 from ...compat.packages import is_a, package_of
+from ...core.notices import no_warnings
+from ...core.trace import Trace
 from ...measure.blocks import has_storage
-from ...notices import no_warnings
-from ...run import NotReplayable
+from ...observe.run import NotReplayable
 from ...trace import graph
-from ...trace.facts import Trace
-from ...trace.nonfinite import Origin, Stage, first_nonfinite
 from ...trace.tracer import Tracer
-from .batches import MOST_BYTES, Batch, KeptBatches, leaves, same_data
+from .batches import MOST_BYTES, Batch, KeptBatches, parts_of, same_data
 from .global_state import global_state_restored, set_random_state
 from .stand_in import StandIns, Withheld
 from .write_guard import RawAccessGuard, WriteGuard
@@ -140,7 +140,7 @@ def _backward(loss: Tensor, stand_ins: StandIns, guard: WriteGuard) -> None:
 
 def _comes_from_outside(origin: Origin, batch: Batch) -> bool:
     """Whether the bad value entered as a number or as a tensor that was not the batch's."""
-    tensors = [part for part in leaves(batch.data) if isinstance(part, Tensor) and has_storage(part)]
+    tensors = [part for part in parts_of(batch.data) if isinstance(part, Tensor) and has_storage(part)]
     clean_batch = origin.stage is Stage.INPUT and all(map(_is_finite, tensors))
     return clean_batch or origin.op.imported or any(map(math.isnan, origin.op.numbers))
 

@@ -28,9 +28,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...measure.blocks import has_storage
-from ...run import NotReplayable
-from ...trace.extents import is_ordinary
+from ...measure.blocks import has_storage, is_ordinary
+from ...observe.run import NotReplayable
 from ...trace.frames import is_users, is_users_file
 
 MOST_BYTES = 128 << 20

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...compat import modes
 from ...measure.blocks import has_storage
-from ...run import NotReplayable
+from ...observe.run import NotReplayable
 from ...trace.calls import map_leaves, tensors_in
 
 MOST_BYTES = 256 << 20

@@ -1,0 +1,1 @@
+"""Pure functions of a trace: where a gradient stops, shrinks or turns into NaN."""

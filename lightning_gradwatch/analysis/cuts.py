@@ -1,0 +1,158 @@
+"""Why the autograd graph does not reach a parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..core.trace import PARAMETER, Op, Pass, Source, Trace
+from ..core.where import NOWHERE, Where
+
+
+class Gap(Enum):
+    NO_BACKWARD = auto()
+    NOT_CALLED = auto()
+    NOT_USED = auto()
+    """Its module was called, but left it alone."""
+    DEAD_END = auto()
+    """What it helped to compute never reaches the loss."""
+    CUT = auto()
+    WITHHELD = auto()
+    """It reaches the loss through a node that returns no gradient for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Missing:
+    gap: Gap
+    op: Op | None = None
+
+    @property
+    def where(self) -> Where:
+        return blame(self.op) if self.op else NOWHERE
+
+
+def by_grad_mode(op: Op) -> bool:
+    """Whether an operation cuts the graph only because gradients are switched off."""
+    return op.cut and op.grad_off is not None and op.name not in ("data", "detach", "data=") and not op.exported
+
+
+def blame(op: Op) -> Where:
+    """The line to change: for an operation that ran with gradients off, the line that switched them off."""
+    if by_grad_mode(op) and op.grad_off and op.grad_off.location:
+        return op.grad_off
+    return op.in_custom_function or op.where
+
+
+def exports_behind(trace: Trace) -> dict[int, int]:
+    """Map each operation that takes Python or NumPy values to the export that they evidently came from."""
+    links: dict[int, int] = {}
+    recent: list[int] = []
+    for index, op in enumerate(trace.ops):
+        if op.exported:
+            if op.floating and op.sources & Source.LEARNED and op.where.location:
+                recent = [*recent[-15:], index]
+        elif recent and (op.imported or any(isinstance(number, float) for number in op.numbers)):
+            found = next((at for at in reversed(recent) if _feeds(trace, at, op, recent)), None)
+            if found is not None:
+                links[index] = found
+    return links
+
+
+def _feeds(trace: Trace, at: int, op: Op, recent: list[int]) -> bool:
+    export = trace.ops[at]
+    if export.numbers:
+        same_line = [number for i in recent if trace.ops[i].where == export.where for number in trace.ops[i].numbers]
+        given = [number for number in op.numbers if isinstance(number, float) and not _is_round(number)]
+        for value in (export.numbers[0], sum(same_line), sum(same_line) / len(same_line)):
+            if value and any(_is_round(number / value) or _is_round(value / number) for number in given):
+                return True
+        return bool(given) and op.where.location == export.where.location
+    # An array cannot be followed outside torch, so take a return from there within the same function.
+    there, back = export.where.location, op.where.location
+    return op.imported and (
+        back is None or (there is not None and (there.path, there.function) == (back.path, back.function))
+    )
+
+
+def _is_round(number: float) -> bool:
+    """Whether a number is one that a person would type, and so no coincidence."""
+    return math.isfinite(number) and math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-12)
+
+
+def upstream(trace: Trace, links: dict[int, int], index: int) -> Iterator[int]:
+    yield from trace.ops[index].inputs
+    if index in links:
+        yield links[index]
+
+
+class Cuts:
+    """For one backward pass, finds the first cut between any value and the loss, in one sweep over the trace."""
+
+    def __init__(self, trace: Trace, backward: Pass) -> None:
+        self._trace, self._backward = trace, backward
+        ops, links = trace.ops, exports_behind(trace)
+        self._cut: dict[int, Op | None] = dict.fromkeys(backward.losses)
+        """Has an entry for each operation that reaches the loss."""
+        self._end: dict[int, Op] = {}
+        self._leak: dict[int, Op] = {}
+        """Scalar parameters that become a Python number, ahead of an unexplained number that reaches the loss."""
+        unexplained = False
+        for index in range(len(ops) - 1, -1, -1):
+            op = ops[index]
+            if op.exported and op.cut and op.numbers and unexplained and not op.sources & Source.OUTSIDE:
+                self._leak.update(dict.fromkeys(op.origin or (), op))
+            if index in self._cut:
+                unexplained |= any(isinstance(n, float) and math.isfinite(n) and not _is_round(n) for n in op.numbers)
+                found = op if op.cut else self._cut[index] or (op if op.in_custom_function else None)
+                for source in upstream(trace, links, index):
+                    if source not in self._cut or _rank(found) < _rank(self._cut[source]):
+                        self._cut[source] = found
+            elif op.name != PARAMETER and (op.requires_grad or index in self._end) and not op.cut:
+                for source in op.inputs:
+                    self._end.setdefault(source, self._end.get(index, op))
+
+    def explain(self, slot: int) -> Missing | None:
+        """None if the trace cannot tell."""
+        trace, backward = self._trace, self._backward
+        if slot in backward.leaves:
+            return Missing(Gap.WITHHELD, self._withholder(backward.leaves[slot]))
+        reads = trace.reads.get(slot, [])
+        if reaching := [self._cut[read] for read in reads if read in self._cut]:
+            op = min(reaching, key=_rank)
+            return Missing(Gap.CUT, op) if op else Missing(Gap.WITHHELD)
+        if slot in self._leak and all(trace.ops[read].numel == 1 for read in reads):
+            return Missing(Gap.CUT, self._leak[slot])
+        if not trace.complete:
+            return None
+        if end := next((self._end[read] for read in reads if read in self._end), None):
+            return Missing(Gap.DEAD_END, end)
+        return Missing(Gap.NOT_USED if slot in trace.called else Gap.NOT_CALLED)
+
+    def _withholder(self, index: int) -> Op | None:
+        nodes = self._backward.nodes
+        while nodes[index].senders:
+            index = nodes[index].senders[0][0]
+            if nodes[index].got.known:
+                return self._trace.op_of(nodes[index])
+        return None
+
+
+def _rank(op: Op | None) -> int:
+    """Of several ways to the loss, blame the one that would have carried a gradient."""
+    return 3 if op is None else 2 if not op.cut else 0 if op.floating else 1
+
+
+def explainer(trace: Trace) -> Callable[[int], Missing | None]:
+    sweeps: dict[Pass, Cuts] = {}
+
+    def explain(slot: int) -> Missing | None:
+        backward = trace.own_pass(slot)
+        if backward is None:
+            return Missing(Gap.NO_BACKWARD) if trace.complete else None
+        if backward not in sweeps:
+            sweeps[backward] = Cuts(trace, backward)
+        return sweeps[backward].explain(slot)
+
+    return explain

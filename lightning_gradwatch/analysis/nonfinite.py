@@ -1,0 +1,102 @@
+"""Finds the first operation whose NaN or Inf really reaches a parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from ..core.trace import OUTSIDE, PARAMETER, Op, Pass, Trace
+
+
+class Stage(Enum):
+    INPUT = auto()
+    """The operation was handed data that was not finite."""
+    INPUT_OR_FORWARD = auto()
+    """Its result is not finite, and its data was too large to be read whole."""
+    FORWARD = auto()
+    BACKWARD = auto()
+    HOOK = auto()
+    """What was sent back to its result was finite, and what arrived was not."""
+    UNSEEN = auto()
+    """It is only the first that the tracer could measure."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    stage: Stage
+    op: Op
+    nan: bool
+    from_state: bool = False
+    """The bad input is a tensor that the module holds."""
+
+
+def first_nonfinite(trace: Trace, slots: Iterable[int]) -> Origin | None:
+    slots = list(slots)
+    for backward in trace.passes:
+        for slot in slots:
+            if slot in backward.leaves and (origin := _behind(trace, backward, backward.leaves[slot])):
+                return origin
+    return None
+
+
+def _behind(trace: Trace, backward: Pass, index: int) -> Origin | None:
+    nodes, nan = backward.nodes, None
+    while bad := [(sender, sent) for sender, sent in nodes[index].senders if not sent.finite]:
+        index, sent = bad[0]
+        nan = sent.has_nan
+    op = trace.op_of(nodes[index])
+    if op is None or nan is None:
+        return None
+    origin = _in_forward(trace.ops, op) or Origin(Stage.BACKWARD, op, nan)
+    inputs = [trace.ops[index] for index in origin.op.inputs]
+    if any(source.unseen or not source.value_range.known for source in (origin.op, *inputs) if source.floating):
+        return replace(origin, stage=Stage.UNSEEN)
+    if origin.stage is Stage.BACKWARD and not nodes[index].got.finite and nodes[index].senders:
+        return replace(origin, stage=Stage.HOOK)
+    if origin.stage is Stage.FORWARD and any(
+        source.name != PARAMETER and source.value_range.sampled for source in inputs
+    ):
+        return replace(origin, stage=Stage.INPUT_OR_FORWARD)
+    return origin
+
+
+def _in_forward(ops: list[Op], op: Op) -> Origin | None:
+    """Follow bad values back from the operation whose backward first gave one."""
+    origin = None if op.value_range.finite else Origin(Stage.FORWARD, op, op.value_range.has_nan)
+    while bad := _nonfinite_inputs(ops, op):
+        source = next((source for source in bad if source.value_range.has_nan), bad[0])
+        if source.name == PARAMETER:
+            break
+        if source.name == OUTSIDE or not source.where.location:  # or prepared by the data loader
+            if source.value_range.has_nan or origin is None or not origin.nan:
+                return Origin(Stage.INPUT, op, source.value_range.has_nan, source.is_state)
+            break
+        if not source.value_range.has_nan and _is_deliberate(ops, source):
+            break
+        op, origin = source, Origin(Stage.FORWARD, source, source.value_range.has_nan)
+    return origin
+
+
+def _nonfinite_inputs(ops: list[Op], op: Op) -> list[Op]:
+    """The inputs that are not finite. A sample can miss a NaN, so a view or a write stands for its own inputs."""
+    bad, waiting, seen = [], list(op.inputs), set(op.inputs)
+    for index in waiting:
+        source = ops[index]
+        if not source.value_range.finite:
+            bad.append(source)
+        elif source.value_range.sampled:
+            waiting += [behind for behind in source.inputs if behind not in seen]
+            seen.update(source.inputs)
+    return sorted(bad, key=lambda source: source.is_state)
+
+
+def _is_deliberate(ops: list[Op], op: Op) -> bool:
+    """Whether an infinity was typed in, as for a mask. The fault then lies with what turned it into NaN."""
+    while all(map(math.isfinite, op.numbers)):
+        bad = _nonfinite_inputs(ops, op)
+        if not bad:
+            return False
+        op = bad[0]
+    return True

@@ -1,0 +1,127 @@
+"""Follows the main path of a gradient from the loss to a parameter, to see where it shrinks, grows or thins out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..core.trace import OUTSIDE, PARAMETER, Node, Op, Pass, Trace, ValueRange
+
+_SLICES = ("Select", "Slice", "Split", "Unbind")
+_JOINS = ("Cat", "Stack", "ConstantPad", "View", "Reshape", "Transpose", "Permute")
+_STANDS_OUT = 2.0  # orders of magnitude
+
+
+@dataclass(frozen=True)
+class Change:
+    """An operation that changes the size of a gradient, summed over all its calls from one line."""
+
+    op: Op
+    orders: float
+    calls: int
+    product: bool
+    cancels: bool
+
+
+def main_path(backward: Pass, slot: int) -> Iterator[tuple[Node, ValueRange, Node]]:
+    """From a parameter towards the loss: each node, what it sent, and the node that it sent it to."""
+    node = backward.nodes[backward.leaves[slot]]
+    while node.senders:
+        index, sent = max(node.senders, key=lambda sender: sender[1].size)
+        yield backward.nodes[index], sent, node
+        node = backward.nodes[index]
+
+
+def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change | None:
+    """The operation that most shrinks (-1) or grows (+1) a parameter's gradient, if one stands out."""
+    changes: dict[object, Change] = {}
+    carried = 0.0
+    for node, sent, target in main_path(backward, slot):
+        op = trace.op_of(node)
+        if op is None or (sign < 0 and op.is_loss) or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
+            continue
+        orders, carried = math.log10(sent.size / node.got.size) + carried, 0.0
+        if node.name.startswith(_JOINS):  # it only hands out parts, whose sizes the next operation has set
+            carried = orders
+            continue
+        lost = math.log10(target.got.size / sent.size) if len(target.senders) > 1 and target.got.size else 0.0
+        cancels = lost < -_STANDS_OUT
+        earlier = changes.get((op.name, op.where), Change(op, 0.0, 0, False, False))
+        changes[op.name, op.where] = Change(
+            earlier.op if earlier.calls and sign * earlier.orders / earlier.calls > sign * orders else op,
+            earlier.orders + orders + lost * cancels,
+            earlier.calls + (earlier.op is not op or not earlier.calls),
+            earlier.product or node.is_product,
+            earlier.cancels or cancels,
+        )
+    biggest = max(changes.values(), key=lambda change: sign * change.orders, default=None)
+    return biggest if biggest and sign * biggest.orders >= _STANDS_OUT else None
+
+
+def small_factors(trace: Trace, op: Op) -> set[int]:
+    """The parameters behind those inputs of a product that are small."""
+    ops = trace.ops
+    waiting = [index for index in op.inputs if ops[index].value_range.size < 0.1]
+    found = set()
+    for index in waiting:
+        if ops[index].name == PARAMETER:
+            found.add(ops[index].slot)
+        elif len(waiting) < 50:
+            waiting += [source for source in ops[index].inputs if ops[source].value_range.size < 0.1]
+    return found
+
+
+def source_of_large_value(trace: Trace, op: Op) -> tuple[Op, bool]:
+    """Follow an operation's largest input back to where it became large, and say whether that is the input data."""
+    ops, current = trace.ops, op
+    while current.inputs:
+        largest = max((ops[index] for index in current.inputs), key=lambda source: source.value_range.size)
+        jump = current.value_range.size / max(largest.value_range.size, 1.0)
+        if current is not op and jump >= 10**_STANDS_OUT:
+            return current, False
+        if largest.value_range.size < 10**_STANDS_OUT:
+            break
+        if largest.name == OUTSIDE:
+            return current, True
+        current = largest
+    return op, False
+
+
+def blocking_activation(trace: Trace, backward: Pass, slot: int, share: float) -> Op | None:
+    """The activation after a layer that passes no gradient for `share` of its units, or a slice that drops them."""
+    own = slicer = None
+    for node, sent, _ in main_path(backward, slot):
+        op = trace.op_of(node)
+        if op is None:
+            continue
+        weights = [trace.ops[index] for index in op.inputs if trace.ops[index].name == PARAMETER]
+        if own is None and any(weight.slot == slot for weight in weights):
+            own = op
+        if op is own:
+            continue
+        if any(len(weight.shape) > 1 for weight in weights):
+            return slicer  # only in a hidden layer: a loss may well pick a few outputs
+        if node.name.startswith(_SLICES) and abs(1 - sent.filled / max(node.got.filled, 1e-9) - share) < 0.02:
+            slicer = op
+        elementwise = len(op.inputs) == 1 and trace.ops[op.inputs[0]].shape == op.shape and op.call is not None
+        if elementwise and "drop" not in op.name and sent.filled <= node.got.filled * (1 - 0.6 * share):
+            return op if op.name != "__setitem__" else None
+    return None
+
+
+def added_to_layer(trace: Trace, backward: Pass, slot: int) -> set[int]:
+    """The parameters of the layer whose output this parameter is added to, as a bias is."""
+    nodes, ops = backward.nodes, trace.ops
+    partners: set[int] = set()
+    for sender, _ in nodes[backward.leaves[slot]].senders:
+        op = trace.op_of(nodes[sender])
+        if op is None or not op.inputs:
+            continue
+        near = [ops[index] for index in op.inputs]
+        if "add" in op.name:
+            near += [ops[index] for source in near for index in source.inputs]
+        elif len(op.inputs) < 3 or near[-1].slot != slot:
+            continue
+        partners.update(source.slot for source in near if source.name == PARAMETER)
+    return partners - {slot}

@@ -1,0 +1,155 @@
+"""Splits a loss into the terms that it adds up, and finds those that pass no gradient back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..core.trace import PARAMETER, Op, Pass, Source, Trace
+from .cuts import exports_behind, upstream
+from .zeros import Stop, Zeros
+
+_ADDS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub", "stack", "cat"})
+_SCALES = frozenset({"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide"})
+_KEEPS = frozenset(
+    {
+        "mean",
+        "sum",
+        "neg",
+        "clone",
+        "to",
+        "float",
+        "double",
+        "half",
+        "type_as",
+        "squeeze",
+        "unsqueeze",
+        "view",
+        "reshape",
+    }
+)
+
+
+@dataclass(frozen=True)
+class IdleTerm:
+    joined: Op
+    """The operation that adds it to the loss."""
+    cut: Op | None = None
+    stop: Stop | None = None
+
+
+class Terms:
+    def __init__(self, trace: Trace, backward: Pass) -> None:
+        self._trace, self._backward = trace, backward
+        self._links = exports_behind(trace)
+        self.all = list(self._split())
+        """Each term, the operation that adds it, and whether its weight is zero."""
+
+    def idle(self) -> Iterator[IdleTerm]:
+        ops = self._trace.ops
+        live = [index for index, _, _ in self.all if ops[index].requires_grad]
+        feeding: set[int] | None = None
+        for index, joined, unweighted in self.all:
+            term = ops[index]
+            if joined is None or unweighted or not self._is_learned(index):
+                continue
+            if term.requires_grad and not term.cut:
+                if stop := None if term.value_range.zero else self._only_zeros(index):
+                    yield IdleTerm(joined, stop=stop)
+                continue
+            # A baseline subtracted from each sample is meant to be constant.
+            if "sub" in joined.name and term.numel > 1:
+                continue
+            if feeding is None:
+                feeding = self._ancestors(live)
+            cuts = [at for at in self._ancestors([index], stop_at_cuts=True) if ops[at].cut and self._is_learned(at)]
+            # So is a target that a term with a gradient uses too, and a copy of a term that only shifts its value.
+            if cuts and not any(at in feeding and ops[at].floating for at in cuts) and not self._shifts(index, joined):
+                yield IdleTerm(joined, cut=ops[max(cuts, key=lambda at: (ops[at].floating, at))])
+
+    def satisfied(self, stop: Stop) -> bool:
+        """Whether a gradient stops within a term that has reached zero."""
+        ops = self._trace.ops
+        done = [
+            index
+            for index, _, unweighted in self.all
+            if ops[index].requires_grad and ops[index].value_range.zero and not unweighted
+        ]
+        return any(ops[index] is stop.op for index in self._ancestors(done))
+
+    def _split(self) -> Iterator[tuple[int, Op | None, bool]]:
+        ops = self._trace.ops
+        waiting: list[tuple[int, Op | None, bool]] = [(index, None, False) for index in self._backward.losses]
+        seen = set()
+        while waiting:
+            index, joined, unweighted = waiting.pop()
+            if index in seen:
+                continue
+            seen.add(index)
+            op = ops[index]
+            name = op.name.strip("_")
+            learned = [source for source in op.inputs if ops[source].requires_grad or self._is_learned(source)]
+            if not op.requires_grad or not op.inputs:
+                yield index, joined, unweighted
+            elif name in _ADDS:
+                parts = list(upstream(self._trace, self._links, index))
+                waiting += [(part, op if len(parts) > 1 else joined, unweighted) for part in parts]
+            elif name in _KEEPS and len(op.inputs) == 1:
+                waiting.append((op.inputs[0], joined, unweighted))
+            elif name in _SCALES and len(learned) == 1:
+                zero = 0 in op.numbers or any(ops[i].value_range.zero for i in op.inputs if i != learned[0])
+                waiting.append((learned[0], joined, unweighted or zero))
+            else:
+                yield index, joined, unweighted
+
+    def _is_learned(self, index: int) -> bool:
+        ops = self._trace.ops
+        if ops[index].sources & Source.LEARNED:
+            return True
+        return bool(self._links) and any(at in self._links for at in self._ancestors([index], stop_at_cuts=True))
+
+    def _shifts(self, index: int, joined: Op) -> bool:
+        """Whether a constant is built from the very term that it is added to, as in `x + (y - x).detach()`."""
+        ops = self._trace.ops
+        partners = {source for source in joined.inputs if ops[source].requires_grad}
+        partners.update(term for term, _, _ in self.all if ops[term].requires_grad)
+        near = [index]
+        for _ in range(3):
+            near = [source for at in near for source in ops[at].inputs]
+            if any(source in partners and ops[source].shape == ops[index].shape for source in near):
+                return True
+        return False
+
+    def _ancestors(self, starts: list[int], *, stop_at_cuts: bool = False) -> set[int]:
+        ops = self._trace.ops
+        seen, waiting = set(starts), list(starts)
+        while waiting:
+            index = waiting.pop()
+            if ops[index].name == PARAMETER or (stop_at_cuts and ops[index].cut):
+                continue
+            fresh = set(upstream(self._trace, self._links, index)) - seen
+            seen |= fresh
+            waiting += fresh
+        return seen
+
+    def _only_zeros(self, term: int) -> Stop | None:
+        """Where a term's gradient stops, if none of it reaches a leaf."""
+        nodes = self._backward.nodes
+        start = next((index for index, node in enumerate(nodes) if node.op == term), None)
+        if start is None or not nodes[start].got.size:
+            return None
+        seen, waiting, stops = {start}, [start], []
+        while waiting:
+            index = waiting.pop()
+            node = nodes[index]
+            if node.slot >= 0 or node.op < 0 < len(node.edges) or "Checkpoint" in node.name:
+                return None
+            if not node.got.size and len(node.senders) > 1:
+                stops.append((index, index))
+            for target, sent in node.edges if node.got.size else ():
+                if not sent.size:
+                    stops += [(index, target)] * sent.known
+                elif target not in seen:
+                    seen.add(target)
+                    waiting.append(target)
+        return Zeros(self._trace, self._backward).mildest(stops[-4:])

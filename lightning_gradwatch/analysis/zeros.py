@@ -1,0 +1,175 @@
+"""Where a gradient that was not zero became zero."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+from ..core.trace import PARAMETER, Op, Pass, Trace
+from ..core.where import NOWHERE, Where
+from ..trace.probe import always_flat
+
+_MOST_STOPS = 4
+_MOST_STEPS_BACK = 200
+
+
+class Block(IntEnum):
+    """From the most to the least likely to be innocent."""
+
+    GATE = auto()
+    """A factor is zero, and is learning."""
+    ZERO_FACTOR = auto()
+    """A factor is zero, and is not a parameter."""
+    FLAT_HERE = auto()
+    """The derivative is zero at these inputs, or they are masked."""
+    CANCELS = auto()
+    STUCK = auto()
+    """The derivative is zero at inputs that depend on nothing but the parameters behind them."""
+    DEADLOCK = auto()
+    """Two factors are zero, and each blocks the other's gradient."""
+    ALWAYS_FLAT = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Stop:
+    block: Block
+    op: Op | None
+    factors: tuple[int, ...] = ()
+    """The parameters that make a factor zero."""
+
+    @property
+    def where(self) -> Where:
+        return self.op.where if self.op else NOWHERE
+
+
+class Zeros:
+    def __init__(self, trace: Trace, backward: Pass) -> None:
+        self._trace, self._backward = trace, backward
+        self._judged: dict[tuple[int, int], Stop] = {}
+        self._openable: set[int] | None = None
+        # A stop is an edge that carried zero out of a node that got more, or (node, node) for a sum that cancels.
+        self._stops: list[list[tuple[int, int]]] = []
+        nodes = backward.nodes
+        for index, node in enumerate(nodes):
+            stops: list[tuple[int, int]] = []
+            if not node.got.size:
+                carrying = sum(bool(value_range.size) for _, value_range in node.senders)
+                if carrying > 1:
+                    stops = [(index, index)]
+                elif not carrying:
+                    for sender, _ in node.senders:
+                        stops += [(sender, index)] if nodes[sender].got.size else self._stops[sender]
+            products_first = sorted(dict.fromkeys(stops), key=lambda stop: not nodes[stop[0]].is_product)
+            self._stops.append(products_first[:_MOST_STOPS])
+
+    def explain(self, slot: int) -> Stop | None:
+        return self.mildest(self._stops[self._backward.leaves[slot]])
+
+    def mildest(self, edges: Iterable[tuple[int, int]]) -> Stop | None:
+        """One innocent way for a gradient to arrive later excuses all the others."""
+        return min((self._settle(self._judge(*edge)) for edge in edges), key=lambda stop: stop.block, default=None)
+
+    def _settle(self, stop: Stop) -> Stop:
+        if stop.block is Block.GATE and not self._can_open().intersection(stop.factors):
+            return Stop(Block.DEADLOCK, stop.op, stop.factors)
+        return stop
+
+    def _can_open(self) -> set[int]:
+        """The parameters that have a gradient, or will have once others have moved."""
+        if self._openable is None:
+            leaves, stops = self._backward.leaves, self._stops
+            opens: dict[int, list[int]] = {}
+            ready = []
+            for slot, index in leaves.items():
+                judged = [self._judge(*edge) for edge in stops[index]]
+                if not judged or any(stop.block is Block.ZERO_FACTOR for stop in judged):
+                    ready.append(slot)
+                for factor in (factor for stop in judged for factor in stop.factors):
+                    opens.setdefault(factor, []).append(slot)
+            self._openable = set(ready)
+            for slot in ready:
+                fresh = set(opens.get(slot, ())) - self._openable
+                self._openable |= fresh
+                ready += fresh
+        return self._openable
+
+    def _judge(self, sender: int, target: int) -> Stop:
+        if (sender, target) not in self._judged:
+            self._judged[sender, target] = self._cancelled(target) if sender == target else self._died(sender, target)
+        return self._judged[sender, target]
+
+    def _cancelled(self, index: int) -> Stop:
+        nodes = self._backward.nodes
+        ops = [self._trace.op_of(nodes[sender]) for sender, value_range in nodes[index].senders if value_range.size]
+        one_line = all(op and ops[0] and op.where == ops[0].where for op in ops)
+        return Stop(Block.CANCELS, ops[0] if one_line else None)
+
+    def _died(self, sender: int, target: int) -> Stop:
+        ops, nodes = self._trace.ops, self._backward.nodes
+        op = self._trace.op_of(nodes[sender])
+        if op is None:
+            return Stop(Block.FLAT_HERE, None)
+        starved = self._inputs_behind(op, nodes[sender].op, target)
+        if nodes[sender].is_product:
+            zero = [
+                i for i in _factors(ops, op) if ops[i].value_range.zero and (i not in starved or len(op.inputs) == 1)
+            ]
+            if zero:
+                return self._zero_factor(op, zero)
+            if 0 in op.numbers and len(op.inputs) == 1:
+                return Stop(Block.ZERO_FACTOR, op)
+        if always_flat(op, starved):
+            return Stop(Block.ALWAYS_FLAT, op)
+        fixed = op.call and not nodes[sender].is_product and all(_only_parameters(ops, index) for index in op.inputs)
+        return Stop(Block.STUCK if fixed else Block.FLAT_HERE, op)
+
+    def _inputs_behind(self, op: Op, own: int, target: int) -> set[int]:
+        """The inputs of an operation that one edge of its part of the graph leads to."""
+        ops, nodes = self._trace.ops, self._backward.nodes
+        found: set[int] = set()
+        seen, waiting = {target}, [target]
+        while waiting:
+            node = nodes[waiting.pop()]
+            if node.slot >= 0:
+                found.update(index for index in op.inputs if ops[index].slot == node.slot)
+            elif node.op == own:
+                fresh = {child for child, _ in node.edges} - seen
+                seen |= fresh
+                waiting += fresh
+            elif node.op in op.inputs:
+                found.add(node.op)
+        return found or {index for index in op.inputs if ops[index].requires_grad}
+
+    def _zero_factor(self, op: Op, zero: list[int]) -> Stop:
+        """Follow zero values back to where they begin."""
+        ops = self._trace.ops
+        learners: list[int] = []
+        flattened = None
+        seen = set(zero)
+        for index in zero:
+            value = ops[index]
+            behind = [i for i in value.inputs if ops[i].value_range.zero and i not in seen]
+            if value.name == PARAMETER:
+                learners += [value.slot] * (value.requires_grad and value.slot in self._backward.leaves)
+            elif behind and len(seen) < _MOST_STEPS_BACK:
+                seen.update(behind)
+                zero += behind
+            elif value.requires_grad and len(value.inputs) == 1 and not ops[value.inputs[0]].value_range.zero:
+                flattened = value
+        if learners:
+            return Stop(Block.GATE, op, tuple(learners))
+        return Stop(Block.FLAT_HERE, flattened) if flattened else Stop(Block.ZERO_FACTOR, op)
+
+
+def _factors(ops: list[Op], op: Op) -> tuple[int, ...]:
+    """The inputs of a product, without the bias that a layer adds to it."""
+    last = ops[op.inputs[-1]] if len(op.inputs) > 2 else None
+    return op.inputs[:-1] if last and last.name == PARAMETER and len(last.shape) <= 1 else op.inputs
+
+
+def _only_parameters(ops: list[Op], index: int, depth: int = 4) -> bool:
+    op = ops[index]
+    if op.name == PARAMETER:
+        return True
+    return bool(depth and op.inputs) and all(_only_parameters(ops, source, depth - 1) for source in op.inputs)

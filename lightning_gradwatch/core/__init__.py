@@ -1,0 +1,1 @@
+"""Plain data, and the few helpers that every layer uses. Nothing here imports torch."""

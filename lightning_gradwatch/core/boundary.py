@@ -1,0 +1,64 @@
+"""The one place where a bug of ours stops: it becomes an `internal_error` finding, and the training goes on."""
+
+from __future__ import annotations
+
+import logging
+import os
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..findings import Finding, GradWatchError, Severity
+from .notices import warn
+
+T = TypeVar("T")
+WHOLE = "GradWatch"
+"""The part that is named when the failure cannot be narrowed down. The watcher is then off."""
+
+_log = logging.getLogger("lightning_gradwatch")
+
+
+class Boundary:
+    """Everything that torch or Lightning calls goes through `run`, or hands its exception to `fail`."""
+
+    def __init__(self) -> None:
+        self.failures: dict[str, Finding] = {}
+        """The first failure of each part."""
+        self.step: Callable[[], int] = int
+        self.on_failure: Callable[[str, Finding | None], bool] | None = None
+        """Hears of each failure, with its finding the first time. Returns whether that will be published."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(Boundary()), "failures": self.failures}
+
+    def run(self, part: str, action: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return action(*args)
+        except GradWatchError:
+            raise
+        except Exception as error:
+            self.fail(part, error)
+            return None
+
+    def fail(self, part: str, error: Exception) -> None:
+        _log.debug("%s failed", part, exc_info=error)
+        finding = None
+        if part not in self.failures:
+            finding = self.failures[part] = _internal_error(part, error, self.step())
+        try:
+            published = self.on_failure is not None and self.on_failure(part, finding)
+        except Exception as further:
+            _log.debug("reporting a failure failed", exc_info=further)
+            published = False
+        if finding and not published:
+            warn(str(finding))
+
+
+def _internal_error(part: str, error: BaseException, step: int) -> Finding:
+    frames = traceback.extract_tb(error.__traceback__)
+    trail = " < ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames[:-5:-1])
+    return Finding(
+        *("internal_error", Severity.WARNING, (), step, f"{part} failed, so a fault may go unreported"),
+        cause=f"a bug in GradWatch: {type(error).__name__}: {error} ({trail})",
+        help="training is not affected; please report this text",
+    )

@@ -1,0 +1,218 @@
+"""What a trace holds. There are no tensors here, so a trace keeps no activations alive."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntFlag, auto
+from typing import Any
+
+from .where import NOWHERE, Where
+
+PARAMETER, OUTSIDE, GRADIENT = "<parameter>", "<outside>", "<gradient>"
+"""The names of the operations that stand for values which the step did not compute."""
+
+_SPOKEN = {
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "the comparison"),
+    **dict.fromkeys(("div", "truediv", "rtruediv", "rdiv"), "the division"),
+    **dict.fromkeys(("mul", "rmul"), "the multiplication"),
+    **{"setitem": "the assignment", "getitem": "the indexing", "grad": "`autograd.grad`"},
+}
+_PRODUCT = re.compile(r"mul|mm|mv|dot|conv|div|norm|linear|rnn|lerp|attention", re.IGNORECASE)
+_BOUND = re.compile(r"_*(clamp|clip|hardtanh|relu|min|max|fmin|fmax|threshold)")
+
+
+class Source(IntFlag):
+    """What went into a value."""
+
+    NOTHING = 0
+    LEARNED = auto()
+    OUTSIDE = auto()
+    GRADIENT = auto()
+    RANDOM = auto()
+    BOUND = auto()
+
+
+def is_bound(name: str) -> bool:
+    """Whether an operation holds its input within limits."""
+    return _BOUND.match(name) is not None
+
+
+@dataclass(slots=True)
+class ValueRange:
+    """The range of a tensor's values and the share that is not zero."""
+
+    low: float = 0.0
+    high: float = 0.0
+    filled: float = 0.0
+    known: bool = False
+    sampled: bool = False
+    """Only part of the tensor was read."""
+
+    @property
+    def size(self) -> float:
+        return math.nan if self.has_nan else max(abs(self.low), abs(self.high))
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.low) or math.isnan(self.high)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    @property
+    def zero(self) -> bool:
+        return self.known and self.low == self.high == 0
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """Stands for a tensor argument of a recorded call."""
+
+    op: int
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass(slots=True)
+class Op:
+    """A call to torch and its result."""
+
+    name: str
+    where: Where = NOWHERE
+    inputs: tuple[int, ...] = ()
+    requires_grad: bool = False
+    """The result requires a gradient."""
+    cut: bool = False
+    """An input required a gradient and the result does not."""
+    exported: bool = False
+    """The result is a Python or NumPy value."""
+    imported: bool = False
+    """The result was made from Python or NumPy values."""
+    floating: bool = True
+    unseen: bool = False
+    """It stands for a value that the step computed where the tracer cannot follow."""
+    is_state: bool = False
+    """In a replay: a value that the module holds, which the first run of the step may have changed."""
+    grad_off: Where | None = None
+    """Where gradients were switched off, if they were."""
+    in_custom_function: Where | None = None
+    """Where the custom autograd Function that ran it was applied."""
+    slot: int = -1
+    shape: tuple[int, ...] = ()
+    value_range: ValueRange = field(default_factory=ValueRange)
+    numbers: tuple[float, ...] = ()
+    """The Python numbers among its arguments, or the one that it exported."""
+    sources: int = 0
+    origin: frozenset[int] | None = frozenset()
+    """The parameters that went into it, or None if there are many."""
+    call: tuple[Callable[..., Any], Any, Any] | None = None
+
+    @property
+    def label(self) -> str:
+        name = self.name.strip("_") if self.name.startswith("__") else self.name
+        return _SPOKEN.get(name, f"`{name.replace('linalg_', 'linalg.')}`")
+
+    @property
+    def is_loss(self) -> bool:
+        """It reduces errors to one number, so the size of its gradient is that of the errors."""
+        return self.numel == 1 and (self.name.endswith(("loss", "entropy")) or self.name == "mean")
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(slots=True)
+class Node:
+    """A node of the autograd graph and the gradients that passed through it."""
+
+    name: str
+    op: int = -1
+    slot: int = -1
+    """The parameter, if the node is a leaf."""
+    got: ValueRange = field(default_factory=ValueRange)
+    edges: list[tuple[int, ValueRange]] = field(default_factory=list)
+    """The nodes that it feeds, with what it sent to each. Unknown means that it sent None."""
+    senders: list[tuple[int, ValueRange]] = field(default_factory=list)
+
+    @property
+    def is_product(self) -> bool:
+        return _PRODUCT.search(self.name) is not None
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call to `backward`. Every node comes after all that send to it."""
+
+    losses: tuple[int, ...]
+    nodes: list[Node] = field(default_factory=list)
+    leaves: dict[int, int] = field(default_factory=dict)
+    """The node of each parameter that the graph reaches."""
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """A write to a parameter or buffer."""
+
+    op: Op
+    whole: bool
+    replaces: bool
+    """It discards the value that was there."""
+    onto_itself: bool
+    hidden: bool
+    """A side effect of an operation that does not look like a write."""
+    guarded: bool
+    """Made with gradients off or through `.data`, as deliberate updates are."""
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    """The line that dropped a gradient or filled it with zeros."""
+
+    where: Where
+    zero_fill: bool
+    unused: bool
+    """No optimizer had used the gradient yet."""
+    after: Pass | None
+    after_step: bool
+
+
+@dataclass(eq=False)
+class Trace:
+    ops: list[Op] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    pass_of: dict[int, int] = field(default_factory=dict)
+    """For each parameter that was stepped, the last pass before that step, or -1."""
+    reads: dict[int, list[int]] = field(default_factory=dict)
+    """For each parameter that was used, the operations that stand for it."""
+    called: set[int] = field(default_factory=set)
+    """The parameters whose own module was called."""
+    writes: dict[int, list[Write]] = field(default_factory=dict)
+    clears: dict[int, list[Clear]] = field(default_factory=dict)
+    gradients_used: bool = False
+    """The user's code computed something from a `.grad`."""
+    complete: bool = True
+    """False if some of the step ran out of the tracer's sight."""
+
+    def own_pass(self, slot: int) -> Pass | None:
+        """The backward pass that a parameter's optimizer step followed."""
+        position = self.pass_of.get(slot, len(self.passes) - 1)
+        return self.passes[position] if position >= 0 else None
+
+    def eraser(self, slot: int) -> Clear | None:
+        """The first line that cleared a gradient after the parameter's own backward pass had delivered one."""
+        backward = self.own_pass(slot)
+        if backward is None or slot not in backward.leaves:
+            return None
+        if sum(bool(sent.size) for _, sent in backward.nodes[backward.leaves[slot]].senders) == 0:
+            return None
+        return next(
+            (clear for clear in self.clears.get(slot, ()) if clear.after is backward and not clear.after_step), None
+        )
+
+    def op_of(self, node: Node) -> Op | None:
+        return self.ops[node.op] if node.op >= 0 else None

@@ -1,0 +1,1 @@
+"""Runs the loop from plan to findings: the watcher, the planner, the ledger and publishing."""

@@ -1,0 +1,153 @@
+"""Validates the user's arguments, and merges those of several callbacks into the settings of one watcher."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+from ..core.catalogue import ABOUT_THE_WATCHER, ALL_NAMES, CHECKS_OF_JOB, STATISTICS
+from ..core.patterns import Ignore, Pattern, unknown_check
+from ..findings import Finding, Severity
+
+Detail = Literal["total", "layer", "parameter"]
+Explain = bool | Literal["always"]
+
+
+@dataclass(frozen=True)
+class Options:
+    jobs: frozenset[str]
+    stop_at: Mapping[str, Severity]
+    """For each strict check, the lowest severity that raises."""
+    ignore: tuple[Ignore, ...]
+    frozen: tuple[Pattern, ...]
+    patience: Mapping[str, int]
+    """For each check of these jobs, its patience."""
+    log_every_n_steps: int | None
+    check_every_n_steps: int
+    detail: Detail
+    histograms: bool
+    explain: Explain
+    report: bool | str
+    verbose: bool
+
+    @property
+    def checks(self) -> tuple[str, ...]:
+        return tuple(name for name in ALL_NAMES if name in self.patience and name not in ABOUT_THE_WATCHER)
+
+    def shows(self, finding: Finding) -> bool:
+        """Whether a finding is one of these jobs', and no internal error that is ignored."""
+        ignored = finding.check == "internal_error" and any(rule.covers_all(finding.check) for rule in self.ignore)
+        return finding.check in self.patience and not ignored
+
+    def stops_on(self, finding: Finding) -> bool:
+        return finding.check in self.stop_at and finding.severity.rank >= self.stop_at[finding.check].rank
+
+    @classmethod
+    def parse(
+        cls,
+        jobs: Iterable[str],
+        *,
+        strict: Any = False,
+        ignore: Any = (),
+        frozen: Any = (),
+        patience: Any = 100,
+        log_every_n_steps: Any = None,
+        check_every_n_steps: Any = 1,
+        detail: Any = "layer",
+        histograms: Any = False,
+        explain: Any = True,
+        report: Any = True,
+        verbose: Any = True,
+    ) -> Options:
+        jobs = frozenset(jobs)
+        scope = [*(name for job in jobs for name in CHECKS_OF_JOB[job]), *ABOUT_THE_WATCHER]
+        return cls(
+            jobs=jobs,
+            stop_at=_stop_at(strict, scope),
+            ignore=tuple(Ignore.parse(text, scope) for text in _strings("ignore", ignore)),
+            frozen=tuple(map(Pattern, _strings("frozen", frozen))),
+            patience=dict.fromkeys(scope, positive("patience", patience)),
+            log_every_n_steps=None if log_every_n_steps is None else positive("log_every_n_steps", log_every_n_steps),
+            check_every_n_steps=positive("check_every_n_steps", check_every_n_steps),
+            detail=_choice("detail", detail, ("total", "layer", "parameter")),
+            histograms=_choice("histograms", histograms, (True, False)),
+            explain=_choice("explain", explain, (True, False, "always")),
+            report=_report(report),
+            verbose=_choice("verbose", verbose, (True, False)),
+        )
+
+    @classmethod
+    def merge(cls, parts: Sequence[Options]) -> Options:
+        """Each part keeps its say over its own checks; where all share one thing, the most thorough wish wins."""
+        stats = next((part for part in parts if STATISTICS in part.jobs), parts[0])
+        reports = [part.report for part in parts]
+        return cls(
+            jobs=frozenset(job for part in parts for job in part.jobs),
+            stop_at={check: severity for part in parts for check, severity in part.stop_at.items()},
+            ignore=tuple(rule for part in parts for rule in part.ignore),
+            frozen=tuple(pattern for part in parts for pattern in part.frozen),
+            patience={check: steps for part in parts for check, steps in part.patience.items()},
+            log_every_n_steps=min((part.log_every_n_steps for part in parts if part.log_every_n_steps), default=None),
+            check_every_n_steps=min(part.check_every_n_steps for part in parts),
+            detail=stats.detail,
+            histograms=stats.histograms,
+            explain=max((part.explain for part in parts), key=(False, True, "always").index),
+            report=next((report for report in reports if isinstance(report, str)), all(reports)),
+            verbose=any(part.verbose for part in parts),
+        )
+
+
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number of 1 or more, got {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be 1 or more, got {value!r}")
+    return int(value)
+
+
+def _choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    alike = [choice for choice in choices if isinstance(value, type(choice))]
+    if value not in alike:
+        error = ValueError if alike else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def _strings(name: str, value: Any) -> list[str]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping)) else [value]
+    for item in items:
+        if not isinstance(item, str):
+            raise TypeError(f"{name} must be a string or a sequence of strings, got {type(item).__name__} {item!r:.80}")
+        if not item:
+            raise ValueError(f"{name} must not hold an empty string, got {value!r}")
+    return items
+
+
+def _stop_at(strict: Any, scope: Sequence[str]) -> dict[str, Severity]:
+    if strict is False:
+        return {}
+    if strict is True or (isinstance(strict, str) and strict in ("error", "warning")):
+        severity = Severity.WARNING if strict == "warning" else Severity.ERROR
+        return {name: severity for name in scope if name not in ABOUT_THE_WATCHER}
+    if not isinstance(strict, Iterable):
+        raise TypeError(f"strict must be True, False, 'warning' or check names, got {strict!r}")
+    names = _strings("strict", strict)
+    for name in names:
+        if name not in ALL_NAMES:
+            raise ValueError(f"strict must be True, False, 'warning' or check names, got {unknown_check(name)}")
+        if name not in scope:
+            raise ValueError(f"strict names {name!r}, which this callback does not run; it runs: {', '.join(scope)}")
+    return {name: Severity.NOTE if name == "not_observed" else Severity.WARNING for name in names}
+
+
+def _report(report: Any) -> bool | str:
+    if isinstance(report, bool):
+        return report
+    if not isinstance(report, (str, os.PathLike)):
+        raise TypeError(f"report must be True, False or a folder, got {report!r}")
+    if not os.fspath(report):
+        raise ValueError("report must be True, False or a folder, got an empty path")
+    return str(os.fspath(report))

@@ -1,0 +1,135 @@
+"""Decides what is published when, and keeps a failing output from harming the run or the other outputs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+
+from ..core.catalogue import STATISTICS
+from ..core.notices import warn
+from ..core.record import StepRecord
+from ..findings import Severity, worst_first
+from ..observe.base import Observer
+from ..outputs import picture
+from ..outputs.delivery import Delivery
+from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics
+from ..outputs.sink import Sink
+from ..outputs.status import Status
+from ..outputs.timeline import Timeline
+from .ledger import Ledger
+from .options import Options
+
+_SECONDS_BETWEEN_PICTURES = 600.0
+_SECONDS_BETWEEN_PICTURES_OF_FAULTS = 30.0
+
+
+class Publisher:
+    def __init__(self, options: Options, observer: Observer, ledger: Ledger, sinks: Sequence[Sink]) -> None:
+        self._options, self._observer, self._ledger = options, observer, ledger
+        self._delivery = Delivery(sinks)
+        self.incomplete = False
+        self._statistics = Statistics(options.detail, observer.table) if STATISTICS in options.jobs else None
+        self._epoch = EpochSummary() if self._statistics else None
+        self._timeline = Timeline()
+        self._flags: dict[str, float] = {}
+        self._last_log = -1
+        self._last_norm = math.nan
+        self._started, self._last_picture = time.monotonic(), -math.inf
+        self._fault_to_draw = False
+
+    def note(self, record: StepRecord) -> None:
+        """Add a step to the history."""
+        nonfinite = record.params.nothing() if record.nonfinite is None else record.nonfinite.params.copy()
+        for history in record.histories:
+            if history.weights_nonfinite and record.nonfinite is None:
+                nonfinite[history.slots] = ~record.params.is_none[history.slots]
+        self._timeline.add_gradients(record.step, record.params, nonfinite)
+        self._take_norms(record.step)
+
+    def publish(self, step: int, *, log: bool, ends_epoch: bool, cannot_reach_rank_zero: bool = False) -> None:
+        status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
+        self._delivery.catch_up(status)
+        self._send_scalars(status, log=log, ends_epoch=ends_epoch)
+        self._send_findings(status)
+        now = time.monotonic()
+        overdue = log and now - max(self._started, self._last_picture) > _SECONDS_BETWEEN_PICTURES
+        if overdue or (self._fault_to_draw and now - self._last_picture > _SECONDS_BETWEEN_PICTURES_OF_FAULTS):
+            self._delivery.pictures(status)
+            self._fault_to_draw, self._last_picture = False, time.monotonic()
+
+    def finish(self, step: int, *, failed: bool, cannot_reach_rank_zero: bool) -> None:
+        status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
+        status.outcome = "failed" if failed else "finished"
+        self._delivery.catch_up(status)
+        self._send_scalars(status, log=self._last_log != step, ends_epoch=True)
+        self._send_findings(status)
+        self._delivery.pictures(status)
+        self._delivery.finish(status)
+        if status.lacks_picture and self._options.verbose:
+            warn(f"GradWatch: {picture.HINT}")
+
+    def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
+        step, statistics_collector = status.step, self._observer.statistics_collector
+        self._take_norms(step)
+        values: dict[str, float] = {}
+        if log and self._statistics:
+            if statistics_collector.taken_at > self._last_log:
+                values = self._statistics.values(statistics_collector.figures)
+                if (ratio := values.get("gradwatch/update_ratio")) is not None:
+                    self._timeline.update_ratios.add(step, ratio)
+            if (
+                statistics_collector.taken_at != step and status.outcome != "running"
+            ):  # the run stopped on an ordinary step
+                values = {"gradwatch/grad_norm": self._last_norm} if self._timeline.norms.steps else {}
+            status.histograms, statistics_collector.histograms = statistics_collector.histograms, {}
+        if self._options.checks and (flags := self._flag_values(status)) and (log or flags != self._flags):
+            values.update(flags)
+            self._flags = flags
+        if ends_epoch and self._epoch:
+            values.update(self._epoch.conclude())
+        if log:
+            self._last_log = step
+        if values:
+            self._delivery.scalars(values, status)
+
+    def _send_findings(self, status: Status) -> None:
+        ledger = self._ledger
+        if ledger.changed:
+            news = worst_first(entry.finding for entry in ledger.news)
+            ledger.news, ledger.changed = [], set()
+            self._fault_to_draw |= any(finding.severity is not Severity.NOTE for finding in news)
+            self._delivery.findings(news, status)
+
+    def _flag_values(self, status: Status) -> dict[str, float]:
+        return {
+            "gradwatch/errors": len(status.open(Severity.ERROR)),
+            "gradwatch/warnings": len(status.open(Severity.WARNING)),
+            **{f"gradwatch/flags/{check}": flagged for check, flagged in self._ledger.flags().items()},
+        }
+
+    def _take_norms(self, step: int) -> None:
+        histories = self._observer.histories
+        if norms := [norm for history in histories for norm in history.unlogged]:
+            self._last_norm = math.hypot(*(history.unlogged[-1] for history in histories if history.unlogged))
+            for history in histories:
+                history.unlogged.clear()
+            self._timeline.add_norms(step, norms)
+            if self._epoch:
+                self._epoch.add(norms)
+
+    def _status(self, step: int, *, cannot_reach_rank_zero: bool = False) -> Status:
+        observer = self._observer
+        return Status(
+            step,
+            step + observer.earlier_steps + 1,
+            worst_first(entry.finding for entry in self._ledger.entries if not entry.superseded),
+            self._ledger.findings,
+            self._options.checks,
+            observer.table,
+            observer.statistics_collector.figures,
+            self._timeline,
+            lambda: [*self._statistics.keys(), *EPOCH_KEYS] if self._statistics else [],
+            incomplete=self.incomplete,
+            cannot_reach_rank_zero=cannot_reach_rank_zero,
+        )

@@ -1,0 +1,75 @@
+"""Turns a suspicion into the text of a finding."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core.arrays import Ints
+from ..core.naming import NameTree, count, listing
+from ..core.params import ParamTable
+from ..core.suspicion import Suspicion
+from ..findings import Finding, Location, Severity
+
+_BLANK = re.compile(r"\{(?:subject|([\w' ]*)\|([\w' ]*))\}")
+_MOST_HINTS = 4
+_LONGEST_REPEATED_SUBJECT = 40
+
+
+class Wording:
+    def __init__(self, table: ParamTable) -> None:
+        self._table = table
+        self._tree, self._version = NameTree(()), -1
+
+    def finding(
+        self, check: str, severity: Severity, step: int, suspicion: Suspicion, slots: Ints, aside: str
+    ) -> Finding:
+        table, cause = self._table, suspicion.cause
+        names = [table.names[slot] for slot in slots.tolist()] or list(suspicion.names)
+        if len(slots) and not table.is_buffer[slots].any():
+            subjects = self._cover(names)
+        else:
+            subjects = list(dict.fromkeys(name.partition("[")[0] for name in names))
+
+        many, in_full = len(subjects) > 1 or ".*." in "".join(subjects), listing(subjects)
+        if len(subjects) > 3 and len(slots) > 0.9 * table.learning.sum():
+            in_full = "most parameters" if len(slots) < table.learning.sum() else "all trained parameters"
+        in_short = "these parameters" if many and len(in_full) > _LONGEST_REPEATED_SUBJECT else in_full
+
+        def fill(template: str, subject: str = in_short) -> str:
+            return _BLANK.sub(lambda blank: subject if blank[1] is None else blank[1 + many], template)
+
+        facts = [*self._extent(slots), *filter(None, [aside])]
+        message = fill(suspicion.symptom, in_full) + (f" ({', '.join(facts)})" if facts else "")
+        place = cause.where.user_location or cause.where.location
+        if subjects and len(subjects) <= _MOST_HINTS:
+            accept = [f"{check}:{subject}" for subject in subjects]
+        else:
+            accept = [f"{check}:{os.path.basename(place.path)}:{place.line}" if place and _is_file(place) else check]
+        return Finding(
+            *(check, severity, tuple(names), step, message, fill(cause.text), fill(cause.help)),
+            *(cause.where.location, cause.where.user_location),
+            accept=tuple(accept) if severity is not Severity.NOTE else (),
+        )
+
+    def _cover(self, names: Sequence[str]) -> list[str]:
+        table = self._table
+        if self._version != table.version:
+            self._version = table.version
+            self._tree = NameTree(table.names[slot] for slot in np.flatnonzero(table.exists & ~table.is_buffer))
+        return self._tree.cover(names)
+
+    def _extent(self, slots: Ints) -> list[str]:
+        table = self._table
+        if not len(slots) or table.is_buffer[slots].any():
+            return []
+        share = table.size[slots].sum() / max(1, table.size[table.exists & ~table.is_buffer].sum())
+        percent = "under 1%" if share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+        return [count(len(slots), "parameter"), f"{percent} of the model"]
+
+
+def _is_file(place: Location) -> bool:
+    return place.path.endswith((".py", ".ipynb"))

@@ -1,0 +1,26 @@
+"""Notices backward passes that nobody announces, through hooks that stay for one audited batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+
+class BackwardHooks:
+    def __init__(self, params: Iterable[Tensor], starts: Callable[[], bool], ends: Callable[[], None]) -> None:
+        """`starts` runs before any gradient is accumulated, and says whether `ends` should follow the pass."""
+
+        @unserializable_hook
+        @torch.compiler.disable
+        def hook(grad: Tensor) -> None:
+            if starts():
+                torch.autograd.Variable._execution_engine.queue_callback(torch.compiler.disable(ends))
+
+        self._handles = [param.register_hook(hook) for param in params if param.requires_grad]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()

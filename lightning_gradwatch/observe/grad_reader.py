@@ -1,0 +1,184 @@
+"""Reads the gradients of one optimizer on every step, doing as little as it can while nothing changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core.arrays import Floats, Ints, Mask
+from ..measure.norms import are_plain, fused_norms, plain_norms
+from ..measure.statistics import exact_norms
+from .optimizer_history import NO_GRAD, OptimizerHistory
+from .param_registry import ParamRegistry
+
+grad_of = attrgetter("grad")
+version_of = attrgetter("_version")
+_NO_VERSION = SimpleNamespace(_version=0)  # a tensor made in inference mode has no version counter
+
+
+def norms_or_none(grads: Sequence[Tensor | None]) -> Floats:
+    norms = np.full(len(grads), NO_GRAD)
+    present = [grad is not None for grad in grads]
+    if any(present):
+        norms[present] = fused_norms([grad for grad in grads if grad is not None])
+    return norms
+
+
+class GradReader:
+    def __init__(self, optimizer: Optimizer, registry: ParamRegistry) -> None:
+        self.optimizer = optimizer
+        self.history = OptimizerHistory(registry.table, type(optimizer).__name__)
+        self.tensors: list[Tensor] = []
+        self.repeated: list[int] = []
+        """The parameters that the optimizer lists more than once."""
+        self.norms: list[float] | None = None
+        """Of the gradients that are not None, from `measure` until the step uses them."""
+        self.total = 0.0
+        self.usual = False
+        """The same gradients are None and zero as on the last step, and all are finite."""
+        self.stepping = False
+        self.unaudited = True
+        """It has stepped since the weights were last fingerprinted."""
+        self.due = False
+        """An audited batch has passed without a step of this optimizer, so its next step is audited."""
+        self.hooked = False
+        """Its step is known to fire torch's hooks."""
+        self.scale = 1.0
+        self.versions: list[int] | None = None
+        self._registry = registry
+        self._held: list[int] = []
+        self._rates: list[Any] = []
+        self._kinds: list[type] = []
+        self._present: list[bool] = []
+        self._zeros: list[int] = []
+        self._norms_of: Callable[[Sequence[Tensor]], list[float]] = _any_norms
+        self._too_small: dict[int, float] = {}
+        self._gaps = self._settled = False
+        self._edited: Mask = np.zeros(0, bool)
+        self.rebuild()
+
+    def held(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def holds_the_same(self) -> bool:
+        return list(map(id, self.held())) == self._held
+
+    def rebuild(self) -> None:
+        registry, history = self._registry, self.history
+        history.fold()
+        held = self.held()
+        self._held = list(map(id, held))
+        listed = [slot for param in held if (slot := registry.slots.get(id(param), -1)) >= 0]
+        slots = [slot for slot in dict.fromkeys(listed) if registry.table.exists[slot]]
+        self.repeated = np.flatnonzero(np.bincount(listed) > 1).tolist() if listed else []
+        self.tensors = [tensor for slot in slots if (tensor := registry.tensors[slot]) is not None]
+        history.slots = np.array(slots, np.int64)
+        history.holds_others = any(id(param) not in registry.slots and param.requires_grad for param in held)
+        history.groups = [
+            np.array([registry.slots[id(p)] for p in group["params"] if id(p) in registry.slots], np.int64)
+            for group in self.optimizer.param_groups
+        ]
+        self._edited = np.zeros(len(slots), bool)
+        self._versioned = [_NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
+        self.norms = self.versions = None
+        self._kinds, self._rates, self._settled = [], [], False
+
+    def unsettle(self) -> None:
+        """Make the next step take the thorough route."""
+        self._settled = self.usual = False
+
+    def measure(self, scale: float = 1.0) -> None:
+        """Take the norms of gradients that are too large by the factor `scale`."""
+        grads = list(map(grad_of, self.tensors))
+        kinds = list(map(type, grads))
+        self.usual = self._settled
+        if kinds != self._kinds or not self._settled:
+            self._arrange(grads, kinds)
+        if self._gaps:
+            grads = list(compress(grads, self._present))
+        try:
+            norms = self._norms_of(grads)
+        except RuntimeError:  # a gradient has changed its layout or device
+            norms = _any_norms(grads)
+            self.usual = False
+        if scale != 1:
+            norms = [norm / scale for norm in norms]
+        self.norms, self.total, self.scale = norms, math.hypot(*norms), scale
+        zeros = [position for position, norm in enumerate(norms) if not norm] if 0.0 in norms else []
+        if zeros != self._zeros or not self.total < math.inf:
+            self._zeros, self.usual = zeros, False
+        elif self._too_small:
+            for position, norm in self._too_small.items():
+                norms[position] = norm
+
+    def still_usual(self) -> bool:
+        """Whether, just before the update, there is nothing to look at more closely. Costs no device work."""
+        return self.usual and list(map(type, map(grad_of, self.tensors))) == self._kinds
+
+    def rates_cross_zero(self) -> bool:
+        """Whether a learning rate has become zero or stopped being so, or a group has been added."""
+        resting = [type(rate := group.get("lr")) is not Tensor and rate == 0 for group in self.optimizer.param_groups]
+        changed, self._rates = resting != self._rates, resting
+        return changed
+
+    def note_rates(self) -> None:
+        for group, slots in zip(self.optimizer.param_groups, self.history.groups, strict=False):
+            self.history.table.note_rate(slots, group.get("lr"), scheduled="initial_lr" in group)
+
+    def measured(self) -> Floats:
+        norms = np.full(len(self.tensors), NO_GRAD)
+        norms[self._present] = self.norms
+        return norms
+
+    def confirm(self, *, everything: bool) -> tuple[Floats, Floats]:
+        """Read suspicious gradients again as the update gets them, after the module's own hooks.
+
+        Returns the norms as first measured, and those same norms corrected by what was found.
+        """
+        seen = self.measured()
+        grads = list(map(grad_of, self.tensors))
+        gone = np.array([grad is None for grad in grads], bool)
+        doubtful = ~gone & ~((seen > 0) & (seen < math.inf))
+        used = np.where(gone, NO_GRAD, seen)
+        if (again := ~gone & ~doubtful & (self._edited | everything)).any():
+            now = norms_or_none(list(compress(grads, again)))
+            doubtful[again] = ~((now > 0) & (now < math.inf))
+        if doubtful.any():
+            used[doubtful] = exact_norms(list(compress(grads, doubtful))) / self.scale
+        # A float32 norm of zero can hide values that are merely tiny; while it stays zero, so do they.
+        tiny = (seen == 0) & (used > 0) & (used < 1e-18)
+        positions = np.cumsum(self._present) - 1
+        self._too_small = dict(zip(positions[tiny].tolist(), used[tiny].tolist(), strict=True))
+        self._edited = (np.sign(seen) != np.sign(used)) & ~tiny
+        self._settled = not self._edited.any() and bool(np.isfinite(seen).all())
+        return seen, used
+
+    def read_versions(self) -> list[int]:
+        return list(map(version_of, self._versioned))
+
+    def written_since_step(self) -> Ints | None:
+        """The parameters written in place since the last update, as far as version counters tell."""
+        versions = self.read_versions()
+        if self.versions is None or versions == self.versions:
+            return None
+        return self.history.slots[np.array(versions) != self.versions]
+
+    def _arrange(self, grads: list[Tensor | None], kinds: list[type]) -> None:
+        self._kinds, self.usual = kinds, False
+        self._present = [grad is not None for grad in grads]
+        self._gaps = not all(self._present)
+        self._too_small = {}
+        self._norms_of = plain_norms if are_plain([grad for grad in grads if grad is not None]) else _any_norms
+
+
+def _any_norms(grads: Sequence[Tensor]) -> list[float]:
+    norms: list[float] = fused_norms(grads).tolist()
+    return norms

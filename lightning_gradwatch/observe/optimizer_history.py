@@ -1,0 +1,149 @@
+"""The history of one optimizer's steps. An ordinary step only appends a row; rows are folded into the table in bulk."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.arrays import Floats, Ints
+from ..core.params import ParamTable
+
+NO_GRAD = -1.0
+"""Stands for a gradient of None among norms."""
+
+SPIKE = 50.0
+GROWTH = 1e3
+_MOST_ROWS = 64
+_SMOOTHING = 0.9
+
+
+@dataclass(frozen=True)
+class NormSpike:
+    """A total norm far above all that came before it."""
+
+    step: int
+    norm: float
+    peak: float
+    typical: float
+    first: float
+    loss: float
+    earlier_steps: int
+
+
+class OptimizerHistory:
+    def __init__(self, table: ParamTable, name: str) -> None:
+        self.table = table
+        self.name = name
+        self.slots: Ints = np.zeros(0, np.int64)
+        self.holds_others = False
+        """It also holds trainable tensors that are not the model's."""
+        self.steps = 0
+        self.last_step = -1
+        self.alarm_at = math.inf
+        """The value of `steps` at which a gradient will have been absent for longer than is usual for it."""
+        self.totals: deque[float] = deque(maxlen=32)
+        self.unlogged: list[float] = []
+        self.peak = 0.0
+        self.first = 0.0
+        self.spike: NormSpike | None = None
+        self.skipped = 0
+        """Steps in a row that a non-finite gradient cost."""
+        self.idle = 0
+        """Steps in a row on which nothing that it holds was trainable."""
+        self.weights_nonfinite = False
+        """A non-finite gradient has reached its weights, and none has been finite since."""
+        self.groups: list[Ints] = []
+        self._pattern: Floats = np.zeros(0)
+        self._rows: list[list[float]] = []
+        self._first_row_step = 0
+
+    def repeat(self, step: int, norms: list[float], total: float, loss: object) -> None:
+        """Add a step on which the same gradients were None, and the same were zero, as on the one before."""
+        if not self._rows:
+            self._first_row_step = step
+        self._rows.append(norms)
+        if total > self.peak or self.steps < 3:
+            self._climb(step, total, loss)
+        self.totals.append(total)
+        self.unlogged.append(total)
+        self.steps += 1
+        self.last_step = step
+        if len(self._rows) >= _MOST_ROWS:
+            self.fold()
+
+    def add(self, step: int, norms: Floats, loss: object) -> None:
+        self.fold()
+        self._pattern = np.sign(norms)
+        present = norms[norms != NO_GRAD].tolist()
+        self.skipped = 0
+        self.repeat(step, present, math.hypot(*present), loss)
+        self.fold()
+
+    def lose(self, step: int, total: float) -> None:
+        """Count a step whose gradient was not finite, and so says nothing about the parameters."""
+        self.unlogged.append(total)
+        self.skipped += 1
+        self.last_step = step
+
+    def fold(self) -> None:
+        if not self._rows:
+            return
+        table, count = self.table, len(self._rows)
+        rows = np.zeros((count, len(self.slots)))
+        rows[:, self._pattern != NO_GRAD] = self._rows
+        self._rows = []
+        trainable = table.trainable[self.slots]
+        self.idle = 0 if trainable.any() or self.holds_others else self.idle + count
+        table.norm[self.slots] = rows[-1]
+        table.last_step[self.slots] = self.last_step
+        table.is_none[self.slots] = self._pattern == NO_GRAD
+        table.had_any[self.slots] |= self._pattern != NO_GRAD
+        table.steps[self.slots] += count * trainable
+        table.absent[self.slots[~trainable]] = 0
+
+        fed = self._pattern > 0
+        slots = self.slots[fed]
+        table.longest_gap[slots] = np.maximum(table.longest_gap[slots], table.absent[slots])
+        table.absent[slots] = 0
+        table.had_nonzero[slots] = True
+        table.dropped[slots] = False
+        levels = np.log10(rows[:, fed]).mean(0) - 0.5 * np.log10(np.maximum(table.size[slots], 1))
+        earlier = table.log10_rms[slots]
+        table.log10_rms[slots] = np.where(np.isnan(earlier), levels, levels + (earlier - levels) * _SMOOTHING**count)
+        table.best[slots] = np.fmax(table.best[slots], table.log10_rms[slots])
+        table.first[slots] = np.where(np.isnan(earlier), levels, table.first[slots])
+
+        slots = self.slots[~fed & trainable]
+        self.alarm_at = math.inf
+        if len(slots):
+            table.absent_since[slots[table.absent[slots] == 0]] = self._first_row_step
+            left = unusual_gap(table, slots) - table.absent[slots]
+            table.absent[slots] += count
+            if (left > 0).any():
+                self.alarm_at = self.steps - count + int(left[left > 0].min())
+
+    def _climb(self, step: int, total: float, loss: object) -> None:
+        spike = total > SPIKE * self.peak > 0
+        if spike or total > GROWTH * self.first > 0:
+            typical = statistics.median(self.totals) if self.totals else self.peak
+            self.spike = NormSpike(step, total, self.peak, typical, self.first, loss_value(loss), self.steps)
+        if (self.steps < 3 and not spike) or not self.first:
+            self.first = max(self.first, total)
+        # A spike must not hide the next one, but a level that lasts becomes the new normal.
+        if not spike or self.steps < 3 or min(self.totals, default=0) > self.peak:
+            self.peak = max(self.peak, total)
+
+
+def unusual_gap(table: ParamTable, slots: Ints) -> Ints:
+    """For how many steps a gradient must be absent before that is worth a look."""
+    gaps: Ints = np.maximum(2, 2 * table.longest_gap[slots] + 1)
+    return gaps
+
+
+def loss_value(loss: object) -> float:
+    detach = getattr(loss, "detach", None)
+    return float(detach().real.sum()) if detach else math.nan

@@ -1,0 +1,136 @@
+"""Keeps the table's slots in step with the tensors of a model whose structure may change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..core.naming import unwrapped
+from ..core.params import ParamTable
+from ..core.patterns import Pattern
+from ..core.where import Where
+from ..measure.blocks import has_memory
+from ..trace.frames import here
+
+_UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MOST_NEWBORN = 4096
+
+
+class ParamRegistry:
+    """Lists every parameter, the buffers named in `frozen`, and the running means of normalisation layers."""
+
+    def __init__(self, model: nn.Module, frozen: Sequence[Pattern], size_of: Callable[[Tensor], int]) -> None:
+        self.model = model
+        self.table = ParamTable()
+        self.tensors: list[Tensor | None] = []
+        self.slots: dict[int, int] = {}
+        self.slots_of_module: dict[int, list[int]] = {}
+        self.outdated = False
+        self.newcomers: list[int] = []
+        """The slots that got a new tensor at the last refresh."""
+        self.born_at: dict[int, Where] = {}
+        """Where parameters were made during the run, by id."""
+        self.new_birthplace = False
+        self._birthplaces: set[Where] = set()
+        self._homes: list[tuple[nn.Module, str]] = []
+        self._modules: dict[int, nn.Module] = {}
+        self._registered_at: dict[int, Where] = {}
+        self._frozen = frozen
+        self._size_of = size_of
+        self._lazy = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        table = self.table
+        found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
+        self._modules, self.newcomers = {}, []
+        for name, tensor, module, key in self._walk():
+            found.setdefault(id(tensor), (tensor, module, key, []))[3].append(name)
+        vacant = {table.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
+        for slot in vacant.values():
+            self.tensors[slot] = None
+        known, self.slots, self.slots_of_module = self.slots, {}, {}
+        for identity, (tensor, module, key, names) in found.items():
+            slot = known.get(identity, vacant.get(names[0], len(table)))
+            if slot == len(table):
+                for column in (self.tensors, self._homes, table.names, table.aliases, table.dtypes):
+                    column.append(None)  # type: ignore[arg-type]
+            if identity not in known:
+                self.newcomers.append(slot)
+                if identity in self._registered_at:
+                    table.replaced_at[slot] = self._registered_at[identity]
+            self.tensors[slot], self._homes[slot] = tensor, (module, key)
+            table.names[slot], table.aliases[slot] = names[0], names
+            table.dtypes[slot] = str(tensor.dtype).removeprefix("torch.")
+            self.slots[identity] = slot
+            self.slots_of_module.setdefault(id(module), []).append(slot)
+        table.grow()
+        ready = [tensor if tensor is not None and not is_lazy(tensor) else None for tensor in self.tensors]
+        table.exists[:] = [tensor is not None for tensor in ready]
+        table.size[:] = [0 if tensor is None else self._size_of(tensor) for tensor in ready]
+        table.ndim[:] = [0 if tensor is None else tensor.ndim for tensor in ready]
+        table.is_buffer[:] = [key in module._buffers for module, key in self._homes]
+        table.trainable[:] = [tensor is not None and tensor.requires_grad for tensor in self.tensors]
+        table.trainable &= ~table.is_buffer
+        table.must_not_change[:] = [any(pattern.matches(names) for pattern in self._frozen) for names in table.aliases]
+        self._lazy = any(tensor is not None and is_lazy(tensor) for tensor in self.tensors)
+        self._registered_at.clear()
+        self.outdated = False
+
+    def verify(self) -> None:
+        """Catch the changes that no registration hook announces."""
+        for slot, (tensor, (module, key)) in enumerate(zip(self.tensors, self._homes, strict=True)):
+            if key in module._buffers:
+                if tensor is not module._buffers[key]:
+                    self.outdated = True
+            elif tensor is not None and (
+                _parameter(module, key) is not tensor or (self._lazy and not self.table.exists[slot])
+            ):
+                self.outdated = True
+
+    def readable(self) -> list[Tensor | None]:
+        present = zip(self.tensors, self.table.exists.tolist(), strict=True)
+        return [t if exists and t is not None and not t.is_meta and has_memory(t) else None for t, exists in present]
+
+    def has_units(self, slot: int) -> bool:
+        """Whether each row of a parameter is known to be one output unit of a layer."""
+        module, key = self._homes[slot]
+        return key == "weight" and isinstance(module, _UNIT_LAYERS)
+
+    def all_names(self) -> list[str]:
+        buffers = [unwrapped(name) for name, _ in self.model.named_buffers(remove_duplicate=False)]
+        return [*(name for names in self.table.aliases for name in names), *buffers]
+
+    def registered(self, module: nn.Module, name: str, value: Any) -> None:
+        """Learn of a new or replaced parameter or submodule, and its line, as it happens."""
+        if id(module) in self._modules:
+            self.outdated = True
+            if value is not None:
+                members = value.parameters() if isinstance(value, nn.Module) else [value]
+                self._registered_at.update(dict.fromkeys(map(id, members), here()))
+        elif isinstance(value, nn.Parameter):
+            if len(self.born_at) >= _MOST_NEWBORN:
+                self.born_at.clear()
+            self.born_at[id(value)] = where = here()
+            self.new_birthplace |= where not in self._birthplaces and where.location is not None
+            self._birthplaces.add(where)
+
+    def _walk(self) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            self._modules[id(module)] = module
+            prefix = unwrapped(path)
+            prefix += "." * bool(prefix)
+            for key, param in module._parameters.items():
+                if param is not None:
+                    yield prefix + key, param, module, key
+            for key, buffer in module._buffers.items():
+                running = key == "running_mean" and _parameter(module, "weight") is not None
+                if buffer is not None and (running or any(p.matches([prefix + key]) for p in self._frozen)):
+                    yield prefix + key, buffer, module, key
+
+
+def _parameter(module: nn.Module, key: str) -> Tensor | None:
+    return module._parameters[key] if key in module._parameters else None  # noqa: SIM401 (TorchScript's have no `get`)

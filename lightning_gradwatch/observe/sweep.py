@@ -1,0 +1,58 @@
+"""Looks for changes of structure and writes to idle parameters, from facts that cost no device work."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+
+import numpy as np
+
+from ..core.arrays import Ints
+from .grad_reader import grad_of, version_of
+from .param_registry import ParamRegistry
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class Sweep:
+    def __init__(self, registry: ParamRegistry) -> None:
+        self._known: set[int] = set()
+        self.retarget(registry)
+
+    def retarget(self, registry: ParamRegistry) -> None:
+        table, tensors = registry.table, registry.readable()
+        params = table.exists & ~table.is_buffer
+        self._params = [tensor for slot in np.flatnonzero(params) if (tensor := tensors[slot]) is not None]
+        loose = params & table.trainable & ~table.optimized
+        self._loose = [tensor for slot in np.flatnonzero(loose) if (tensor := tensors[slot]) is not None]
+        idle = (params & ~table.optimized) | (table.must_not_change & table.is_buffer)
+        self._idle_slots = np.array(
+            [slot for slot in np.flatnonzero(idle) if (t := tensors[slot]) is not None and not t.is_inference()],
+            np.int64,
+        )
+        self._idle = [tensors[slot] for slot in self._idle_slots]
+        self.has_idle = bool(self._idle)
+        self._flags = self._read_flags()
+        self._versions = list(map(version_of, self._idle))
+        self._known.add(hash(tuple(self._flags)))
+
+    def flags_changed(self) -> tuple[bool, bool]:
+        """Whether `requires_grad` changed or an unoptimized parameter got a gradient, and whether that state is new."""
+        flags = self._read_flags()
+        if flags == self._flags:
+            return False, False
+        self._flags, key = flags, hash(tuple(flags))
+        new = key not in self._known and len(self._known) < 64
+        if new:
+            self._known.add(key)
+        return True, new
+
+    def written(self) -> Ints | None:
+        versions = list(map(version_of, self._idle))
+        if versions == self._versions:
+            return None
+        slots: Ints = self._idle_slots[np.array(versions) != self._versions]
+        self._versions = versions
+        return slots
+
+    def _read_flags(self) -> list[object]:
+        return [*map(_requires_grad, self._params), *map(type, map(grad_of, self._loose))]
