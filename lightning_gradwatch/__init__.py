@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .callbacks import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
     from .core.statistics import Stats
     from .description import Description, describe
     from .findings import Finding, GradWatchError, Location, Severity
     from .plain_loop import watch
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Description",

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from .compat.packages import Callback
 from .core.boundary import WHOLE, Boundary
-from .core.catalogue import CHANGE, HEALTH, STATISTICS
+from .core.facts import Job
 from .core.statistics import Stats
-from .engine.options import Options
+from .engine.options import merge_options, parse_options
 from .findings import Finding, GradWatchError
 from .integration.results import Results
 from .integration.session import Session
@@ -47,7 +47,7 @@ def _contained(hook: Hook) -> Hook:
 class _Monitor(Callback):
     """The monitors of one Trainer share one watcher, which the first of them drives."""
 
-    _jobs: ClassVar[tuple[str, ...]]
+    _jobs: ClassVar[tuple[Job, ...]]
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class _Monitor(Callback):
             report: True writes reports under the logger's directory; or a folder; or False.
             verbose: False prints nothing.
         """
-        self._options = Options.parse(
+        self._options = parse_options(
             self._jobs,
             strict=strict,
             ignore=ignore,
@@ -170,12 +170,12 @@ class _Monitor(Callback):
     @_contained
     def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if self._session and self._session.watcher:
-            self._session.watcher.pause()
+            self._session.watcher.pause_trace()
 
     @_contained
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._session and self._session.watcher:
-            self._session.watcher.resume()
+            self._session.watcher.resume_trace()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close(failed=False)
@@ -196,7 +196,7 @@ class _Monitor(Callback):
             kept = [c for c in trainer.callbacks if not isinstance(c, EnvironmentGradWatch)]  # type: ignore[attr-defined]
             trainer.callbacks = kept  # type: ignore[attr-defined]
         for other in _monitors(trainer) if self in _monitors(trainer) else ():
-            if other is not self and (both := [job for job in self._jobs if job in other._jobs]):
+            if other is not self and (both := [job.value for job in self._jobs if job in other._jobs]):
                 return (
                     f"{type(self).__name__} and {type(other).__name__} would both run the {' and the '.join(both)}. "
                     "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
@@ -206,7 +206,7 @@ class _Monitor(Callback):
     @_contained
     def _start(self, trainer: pl.Trainer, session: Session) -> None:
         monitors = _monitors(trainer)
-        session.start(Options.merge([m._options for m in monitors]), [m._results for m in monitors])
+        session.start(merge_options([m._options for m in monitors]), [m._results for m in monitors])
         for name in _HOOKS_INSIDE_THE_STEP if session.exposed else ():
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
@@ -229,25 +229,25 @@ def _monitors(trainer: pl.Trainer) -> list[_Monitor]:
 class GradWatch(_Monitor):
     """Logs gradient statistics, and reports the parameters that do not learn or that change when they should not."""
 
-    _jobs = (STATISTICS, HEALTH, CHANGE)
+    _jobs = tuple(Job)
 
 
 class GradStatsMonitor(_Monitor):
     """Logs gradient statistics, and checks nothing."""
 
-    _jobs = (STATISTICS,)
+    _jobs = (Job.STATISTICS,)
 
 
 class GradHealthMonitor(_Monitor):
     """Reports gradients that are missing, zero, non-finite, erased, stale, vanishing or exploding."""
 
-    _jobs = (HEALTH,)
+    _jobs = (Job.HEALTH,)
 
 
 class ParamChangeMonitor(_Monitor):
     """Reports parameters that should move and do not, and those that move and should not."""
 
-    _jobs = (CHANGE,)
+    _jobs = (Job.CHANGE,)
 
 
 class EnvironmentGradWatch(GradWatch):

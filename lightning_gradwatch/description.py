@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .core.naming import count, unwrapped
+from .compat.modules import unwrapped
+from .compat.tensors import viewed_tensor
+from .core.naming import count
 from .core.statistics import LARGEST, NONZERO, SQUARES, SUM, is_minute, reference_level
 from .findings import printable
 from .measure.blocks import is_ordinary
@@ -92,7 +94,8 @@ def describe(subject: nn.Module | Tensor) -> Description:
         return _of_leaves(named) if named else Description([], "The model has no parameters.")
     if not isinstance(subject, Tensor):
         raise TypeError(f"describe takes a torch.nn.Module or a tensor, got {type(subject).__name__}")
-    if subject.is_leaf and (subject._base is None or not subject._base.requires_grad or subject.grad is not None):
+    base = viewed_tensor(subject)
+    if subject.is_leaf and (base is None or not base.requires_grad or subject.grad is not None):
         return _of_leaves([("tensor", subject)])
     if subject.retains_grad:
         return _of_leaves([("tensor", subject)])
@@ -110,13 +113,15 @@ def _of_leaves(named: Sequence[tuple[str, Tensor]]) -> Description:
     elif "None" in states:
         remark = "None means that backward() did not reach a parameter: it is unused, or the graph is cut after it."
     if states & {"None", "all zero", "non-finite"}:
-        remark += "\n" * bool(remark) + "To get the cause and the line, train inside `with watch(model, optimizer):`."
+        remark = "\n".join(
+            filter(None, [remark, "To get the cause and the line, train inside `with watch(model, optimizer):`."])
+        )
     return Description(rows, remark)
 
 
 def _of_result(tensor: Tensor) -> Description:
     """For a tensor that autograd keeps no gradient for."""
-    base = tensor._base
+    base = viewed_tensor(tensor)
     if base is not None and base.is_leaf:
         grad = _gradient_of(base)
         entries: list[tuple[str, Tensor, Tensor | None]] = []
@@ -139,7 +144,7 @@ def _of_result(tensor: Tensor) -> Description:
     remark = (
         f"This is the result of an operation ({maker}), not a leaf tensor, so its .grad is always None.\n"
         f"The gradient goes on to the {count(len(behind), 'leaf tensor')} behind it"
-        + f" (the first {_MOST_LEAVES} are above)" * (len(behind) > _MOST_LEAVES)
+        + (f" (the first {_MOST_LEAVES} are above)" if len(behind) > _MOST_LEAVES else "")
         + ". To keep it here too, call .retain_grad() before backward()."
     )
     return Description(_rows(entries), remark)
@@ -191,7 +196,7 @@ def _state(grad: Tensor, largest: float, zeros: float, tiny: bool) -> tuple[str,
         detail += (
             f"\n{' and '.join(whole)} are wholly zero, which is normal for blank inputs, idle units and unused rows"
         )
-        detail += "\na printed tensor shows only its corners" * (grad.numel() > 1000)
+        detail += "\na printed tensor shows only its corners" if grad.numel() > 1000 else ""
     elif empty:
         detail += "\nno whole row or column is zero"
     return "partly zero", detail

@@ -14,13 +14,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from .compat.modules import raw_optimizer, without_fabric
 from .core.boundary import WHOLE, Boundary
-from .core.catalogue import CHECKS_OF_JOB
+from .core.facts import Job
+from .core.options import Options
 from .core.statistics import Stats
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
 from .engine.driver import Driver
-from .engine.options import Options
+from .engine.options import parse_options
 from .engine.watcher import Watcher
 from .findings import Finding
 from .observe.run import Run
@@ -44,7 +46,7 @@ class watch:
         if not self._optimizers:
             raise ValueError("watch needs at least one optimizer, got an empty list")
         self._model = model
-        self._options = Options.parse(CHECKS_OF_JOB, **options)
+        self._options = parse_options(Job, **options)
         self._loop = _Loop(self._optimizers)
         self._running = False
 
@@ -56,7 +58,7 @@ class watch:
 
     @property
     def stats(self) -> Mapping[str, Stats]:
-        return self._loop.watcher.observer.statistics_collector.figures if self._loop.watcher else {}
+        return self._loop.watcher.scene.stats if self._loop.watcher else {}
 
     def __enter__(self) -> watch:
         if self._running:
@@ -96,7 +98,7 @@ class _Loop(Driver):
 
     def start(self, given: nn.Module, options: Options, caller: FrameType) -> None:
         self.used = True
-        wrapped = vars(given)["_modules"].get("_forward_module", given)  # Fabric's wrapper
+        wrapped = without_fabric(given)
         model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         topology = detect(wrapped)
         callers = [*named_by(caller.f_code, caller.f_globals), *filter(callable, caller.f_locals.values())]
@@ -162,8 +164,7 @@ class _Loop(Driver):
 
 
 def _unwrap_optimizer(optimizer: Any) -> Optimizer:
-    if type(optimizer).__name__.startswith(("Fabric", "Lightning", "Accelerated")):
-        optimizer = getattr(optimizer, "optimizer", None) or getattr(optimizer, "_optimizer", optimizer)
+    optimizer = raw_optimizer(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"watch takes a torch.optim.Optimizer or a list of them second, got {type(optimizer).__name__}")
     return optimizer

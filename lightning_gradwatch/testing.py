@@ -12,9 +12,10 @@ import torch
 from .callbacks import GradWatch
 from .checks.not_observed import NOTHING_CHECKED
 from .compat import trainer as compat
+from .compat.modules import buffers_of
 from .compat.packages import Callback, is_a, package_of
-from .core.catalogue import CHECKS_OF_JOB
-from .engine.options import Options, positive
+from .core.facts import Job
+from .engine.options import parse_options, positive
 from .findings import Finding, worst_first
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def assert_trains(
     __tracebackhide__ = True
     if not is_a(module, "LightningModule"):
         raise TypeError(f"assert_trains takes a LightningModule, got {type(module).__name__}; for others, use `watch`")
-    fails = Options.parse(CHECKS_OF_JOB, **{"strict": "warning", **options}).stops_on
+    fails = parse_options(Job, **{"strict": "warning", **options}).stops_on
     watch, stop = (
         GradWatch(**{"verbose": False, "report": False, **options, "strict": False}),
         _Stop(positive("steps", steps)),
@@ -95,6 +96,6 @@ class _Stop(Callback):
 
 def _copy(module: pl.LightningModule) -> pl.LightningModule:
     """`deepcopy` refuses an attribute that is the result of an operation, which is one of the faults to be found."""
-    values = (value for part in module.modules() for value in (*vars(part).values(), *part._buffers.values()))
+    values = (value for part in module.modules() for value in (*vars(part).values(), *buffers_of(part).values()))
     results = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
     return copy.deepcopy(module, {id(value): value.detach().clone().requires_grad_().clone() for value in results})

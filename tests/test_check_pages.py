@@ -1,11 +1,13 @@
+from pathlib import Path
+
 import check_pages
 import net
 import pytest
 from ranks import on_two_ranks
 from support import fit
 
+from lightning_gradwatch import checks
 from lightning_gradwatch.checks import CHECKS
-from lightning_gradwatch.core.catalogue import LEVELS
 
 
 def run_example(code, name, options):
@@ -22,14 +24,15 @@ def test_example(check, name):
         findings = on_two_ranks(run_example, code, name, {"strategy": "ddp", "devices": 2})[0]
     else:
         findings = run_example(code, name, {})
-    level = LEVELS.get(check.name, "note")
+    level = check.severity
     found = {(finding.check, finding.severity) for finding in findings if finding.severity != "note" or level == "note"}
     assert found == ({(check.name, level)} if name == "Faulty" else set())
     assert all(finding.cause and finding.help and "{" not in finding.cause + finding.help for finding in findings)
 
 
-def test_every_check_has_a_class():
-    assert {check.name for check in CHECKS} == {*LEVELS, "not_observed"}
+def test_every_file_with_a_check_is_registered():
+    files = {path.stem for path in Path(checks.__file__).parent.glob("*.py") if "(Check):" in path.read_text()}
+    assert {check.name for check in CHECKS} == files
 
 
 def test_pages_are_not_stale():

@@ -135,7 +135,13 @@ def test_memory_state_and_reports_stay_flat():
                 (model(torch.randn(4, 2)) - torch.randn(4, 1)).square().mean().backward()
                 optimizer.step()
         watcher = watched._loop.watcher
-        held = pickle.dumps((watcher.publisher._timeline, watcher.observer.histories, watcher.planner))
+        held = pickle.dumps(
+            (
+                watcher.publisher._timeline,
+                [reader.history for reader in watcher.scene.optimizers.readers],
+                watcher.planner,
+            )
+        )
         return len(held), len(pickle.dumps(state.dump(watcher))), Path("out/report.json").stat().st_size
 
     assert sizes(4000) == pytest.approx(sizes(1000), rel=0.15)

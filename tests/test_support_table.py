@@ -1,7 +1,5 @@
-"""Runs the faulty example of a check under every setup for which docs/setups.md says yes."""
+"""Runs the faulty example of a check under every setup for which the manual says yes."""
 
-import re
-from pathlib import Path
 
 import check_pages
 import net
@@ -43,10 +41,7 @@ MARKS = {"FSDP": NEW, "DTensor": NEW, "ZeRO 1-3": pytest.mark.deepspeed}
 
 
 def promised(column):
-    text = (Path(__file__).parent.parent / "docs" / "setups.md").read_text()
-    header, _, *rows = re.search(r"^\| Check .*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
-    cells = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in (header, *rows)]
-    return [row[0] for row in cells[1:] if row[cells[0].index(column)].startswith("yes")]
+    return [check.name for check in CHECKS if check.job and check_pages.support(check)[column].startswith("yes")]
 
 
 def found(setup, names):

@@ -5,26 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 from ..core.trace import PARAMETER, Op, Pass, Source, Trace
 from ..core.where import NOWHERE, Where
+from .operations import Kind, is_kind
 
 
 class Gap(Enum):
-    NO_BACKWARD = auto()
-    NOT_CALLED = auto()
-    NOT_USED = auto()
+    """Why the graph does not reach a parameter. The values are stored in checkpoints."""
+
+    NO_BACKWARD = "no_backward"
+    NOT_CALLED = "not_called"
+    NOT_USED = "not_used"
     """Its module was called, but left it alone."""
-    DEAD_END = auto()
+    DEAD_END = "dead_end"
     """What it helped to compute never reaches the loss."""
-    CUT = auto()
-    WITHHELD = auto()
+    CUT = "cut"
+    WITHHELD = "withheld"
     """It reaches the loss through a node that returns no gradient for it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Missing:
+    """Why a parameter has no gradient, with the operation to blame if there is one."""
+
     gap: Gap
     op: Op | None = None
 
@@ -35,7 +40,11 @@ class Missing:
 
 def by_grad_mode(op: Op) -> bool:
     """Whether an operation cuts the graph only because gradients are switched off."""
-    return op.cut and op.grad_off is not None and op.name not in ("data", "detach", "data=") and not op.exported
+    return (
+        op.cut
+        and op.grad_off is not None
+        and not (is_kind(op.name, Kind.DETACHMENT) or op.name == "data=" or op.exported)
+    )
 
 
 def blame(op: Op) -> Where:
@@ -141,7 +150,11 @@ class Cuts:
 
 def _rank(op: Op | None) -> int:
     """Of several ways to the loss, blame the one that would have carried a gradient."""
-    return 3 if op is None else 2 if not op.cut else 0 if op.floating else 1
+    if op is None:
+        return 3
+    if not op.cut:
+        return 2
+    return 0 if op.floating else 1
 
 
 def explainer(trace: Trace) -> Callable[[int], Missing | None]:

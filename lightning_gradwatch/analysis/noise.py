@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-from ..core.trace import PARAMETER, Op, Pass, Trace
-from ..trace.probe import always_flat
+from ..core.trace import PARAMETER, Node, Op, Pass, Trace, ValueRange
+from .operations import Kind, is_kind, is_loss
 
+NEARLY_FLAT = 1e-6
+"""A slope in float64 below this leaves only rounding noise in float32."""
 _SHRINKS = 1e-2
-_FLAT = 1e-6
-_MOST_PROBES, _LARGEST_PROBE = 8, 1 << 18
+"""An operation that passes on more of its gradient than this is not flat."""
 
 
 def rounding_noise(trace: Trace, backward: Pass) -> dict[int, Op]:
     """The parameters that get nothing but the rounding errors of an operation whose derivative is zero."""
-    ops, nodes = trace.ops, backward.nodes
-    probed: dict[object, bool] = {}
-
-    def is_flat(op: Op) -> bool:
-        key = op.name, op.where, op.shape
-        inputs = [index for index in op.inputs if ops[index].requires_grad and ops[index].name != PARAMETER]
-        small = all(ops[index].numel <= _LARGEST_PROBE for index in op.inputs)
-        if key not in probed and len(probed) < _MOST_PROBES and small and not op.is_loss:
-            probed[key] = always_flat(op, inputs, tolerance=_FLAT)
-        return probed.get(key, False)
-
     blamed: dict[int, Op] = {}
-    for index, node in enumerate(nodes):
+    for index, node in enumerate(backward.nodes):
         sources = []
         for sender, sent in node.senders:
-            op = trace.op_of(nodes[sender])
             if sent.size:
-                scales = nodes[sender].name.startswith(("Mul", "Div"))  # a small factor is no error of rounding
-                dies = not scales and node.slot < 0 and sent.size < _SHRINKS * nodes[sender].got.size
-                sources.append(blamed.get(sender) or (op if op and dies and is_flat(op) else None))
+                op = shrinking_op(trace, backward.nodes[sender], sent, node)
+                flat = op is not None and (computed_inputs(trace, op), NEARLY_FLAT) in op.flat_for
+                sources.append(blamed.get(sender) or (op if flat else None))
         if sources and sources[0] and all(sources):
             blamed[index] = sources[0]
     return {slot: blamed[index] for slot, index in backward.leaves.items() if index in blamed}
+
+
+def shrinking_op(trace: Trace, sender: Node, sent: ValueRange, target: Node) -> Op | None:
+    """The operation of a node that passes on very little, unless a small factor or a small loss explains that."""
+    if target.slot >= 0 or not 0 < sent.size < _SHRINKS * sender.got.size:
+        return None
+    op = trace.op_of(sender)
+    return None if op is None or is_loss(op) or is_kind(sender.name, Kind.MULTIPLICATION | Kind.DIVISION) else op
+
+
+def computed_inputs(trace: Trace, op: Op) -> frozenset[int]:
+    return frozenset(at for at in op.inputs if trace.ops[at].requires_grad and trace.ops[at].name != PARAMETER)

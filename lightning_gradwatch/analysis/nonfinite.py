@@ -11,6 +11,8 @@ from ..core.trace import OUTSIDE, PARAMETER, Op, Pass, Trace
 
 
 class Stage(Enum):
+    """At which point of an operation the bad value appears."""
+
     INPUT = auto()
     """The operation was handed data that was not finite."""
     INPUT_OR_FORWARD = auto()
@@ -25,6 +27,8 @@ class Stage(Enum):
 
 @dataclass(frozen=True)
 class Origin:
+    """The operation that a NaN or Inf goes back to."""
+
     stage: Stage
     op: Op
     nan: bool

@@ -7,10 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..core.trace import OUTSIDE, PARAMETER, Node, Op, Pass, Trace, ValueRange
+from .operations import Kind, is_kind, is_loss
 
-_SLICES = ("Select", "Slice", "Split", "Unbind")
-_JOINS = ("Cat", "Stack", "ConstantPad", "View", "Reshape", "Transpose", "Permute")
-_STANDS_OUT = 2.0  # orders of magnitude
+_STANDS_OUT = 2.0
+"""In orders of magnitude. The layers of a healthy network change a gradient by less."""
+_SMALL_FACTOR, _MOST_FACTORS = 0.1, 50
+_SAME_SHARE = 0.02
+"""A slice explains idle units if it drops the same share of them, to within this."""
+_MOST_OF_THEM = 0.6
+"""An activation explains idle units if it blocks at least this part of them."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,10 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
     carried = 0.0
     for node, sent, target in main_path(backward, slot):
         op = trace.op_of(node)
-        if op is None or (sign < 0 and op.is_loss) or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
+        if op is None or (sign < 0 and is_loss(op)) or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
             continue
         orders, carried = math.log10(sent.size / node.got.size) + carried, 0.0
-        if node.name.startswith(_JOINS):  # it only hands out parts, whose sizes the next operation has set
+        if is_kind(node.name, Kind.REARRANGEMENT):  # it only hands out parts, whose sizes the next operation has set
             carried = orders
             continue
         lost = math.log10(target.got.size / sent.size) if len(target.senders) > 1 and target.got.size else 0.0
@@ -50,9 +55,9 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
         earlier = changes.get((op.name, op.where), Change(op, 0.0, 0, False, False))
         changes[op.name, op.where] = Change(
             earlier.op if earlier.calls and sign * earlier.orders / earlier.calls > sign * orders else op,
-            earlier.orders + orders + lost * cancels,
-            earlier.calls + (earlier.op is not op or not earlier.calls),
-            earlier.product or node.is_product,
+            earlier.orders + orders + (lost if cancels else 0),
+            earlier.calls if earlier.op is op and earlier.calls else earlier.calls + 1,
+            earlier.product or is_kind(node.name, Kind.PRODUCT),
             earlier.cancels or cancels,
         )
     biggest = max(changes.values(), key=lambda change: sign * change.orders, default=None)
@@ -62,13 +67,13 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
 def small_factors(trace: Trace, op: Op) -> set[int]:
     """The parameters behind those inputs of a product that are small."""
     ops = trace.ops
-    waiting = [index for index in op.inputs if ops[index].value_range.size < 0.1]
+    waiting = [index for index in op.inputs if ops[index].value_range.size < _SMALL_FACTOR]
     found = set()
     for index in waiting:
         if ops[index].name == PARAMETER:
             found.add(ops[index].slot)
-        elif len(waiting) < 50:
-            waiting += [source for source in ops[index].inputs if ops[source].value_range.size < 0.1]
+        elif len(waiting) < _MOST_FACTORS:
+            waiting += [source for source in ops[index].inputs if ops[source].value_range.size < _SMALL_FACTOR]
     return found
 
 
@@ -102,10 +107,12 @@ def blocking_activation(trace: Trace, backward: Pass, slot: int, share: float) -
             continue
         if any(len(weight.shape) > 1 for weight in weights):
             return slicer  # only in a hidden layer: a loss may well pick a few outputs
-        if node.name.startswith(_SLICES) and abs(1 - sent.filled / max(node.got.filled, 1e-9) - share) < 0.02:
+        dropped = 1 - sent.filled / max(node.got.filled, 1e-9)
+        if is_kind(node.name, Kind.SLICE) and abs(dropped - share) < _SAME_SHARE:
             slicer = op
-        elementwise = len(op.inputs) == 1 and trace.ops[op.inputs[0]].shape == op.shape and op.call is not None
-        if elementwise and "drop" not in op.name and sent.filled <= node.got.filled * (1 - 0.6 * share):
+        elementwise = op.is_call and [trace.ops[index].shape for index in op.inputs] == [op.shape]
+        blocks = sent.filled <= node.got.filled * (1 - _MOST_OF_THEM * share)
+        if elementwise and blocks and not is_kind(op.name, Kind.DROPOUT):
             return op if op.name != "__setitem__" else None
     return None
 
@@ -119,7 +126,7 @@ def added_to_layer(trace: Trace, backward: Pass, slot: int) -> set[int]:
         if op is None or not op.inputs:
             continue
         near = [ops[index] for index in op.inputs]
-        if "add" in op.name:
+        if is_kind(op.name, Kind.ADDITION):
             near += [ops[index] for source in near for index in source.inputs]
         elif len(op.inputs) < 3 or near[-1].slot != slot:
             continue

@@ -7,31 +7,14 @@ from dataclasses import dataclass
 
 from ..core.trace import PARAMETER, Op, Pass, Source, Trace
 from .cuts import exports_behind, upstream
+from .operations import Kind, is_kind
 from .zeros import Stop, Zeros
-
-_ADDS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub", "stack", "cat"})
-_SCALES = frozenset({"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide"})
-_KEEPS = frozenset(
-    {
-        "mean",
-        "sum",
-        "neg",
-        "clone",
-        "to",
-        "float",
-        "double",
-        "half",
-        "type_as",
-        "squeeze",
-        "unsqueeze",
-        "view",
-        "reshape",
-    }
-)
 
 
 @dataclass(frozen=True)
 class IdleTerm:
+    """A term that passes no gradient back, with the operation that cuts it or the place where zeros begin."""
+
     joined: Op
     """The operation that adds it to the loss."""
     cut: Op | None = None
@@ -39,6 +22,8 @@ class IdleTerm:
 
 
 class Terms:
+    """The terms of the loss of one backward pass."""
+
     def __init__(self, trace: Trace, backward: Pass) -> None:
         self._trace, self._backward = trace, backward
         self._links = exports_behind(trace)
@@ -58,7 +43,7 @@ class Terms:
                     yield IdleTerm(joined, stop=stop)
                 continue
             # A baseline subtracted from each sample is meant to be constant.
-            if "sub" in joined.name and term.numel > 1:
+            if is_kind(joined.name, Kind.SUBTRACTION) and term.numel > 1:
                 continue
             if feeding is None:
                 feeding = self._ancestors(live)
@@ -87,16 +72,15 @@ class Terms:
                 continue
             seen.add(index)
             op = ops[index]
-            name = op.name.strip("_")
             learned = [source for source in op.inputs if ops[source].requires_grad or self._is_learned(source)]
             if not op.requires_grad or not op.inputs:
                 yield index, joined, unweighted
-            elif name in _ADDS:
+            elif is_kind(op.name, Kind.ADDITION | Kind.SUBTRACTION | Kind.JOIN):
                 parts = list(upstream(self._trace, self._links, index))
                 waiting += [(part, op if len(parts) > 1 else joined, unweighted) for part in parts]
-            elif name in _KEEPS and len(op.inputs) == 1:
+            elif is_kind(op.name, Kind.KEEPS_TERMS) and len(op.inputs) == 1:
                 waiting.append((op.inputs[0], joined, unweighted))
-            elif name in _SCALES and len(learned) == 1:
+            elif is_kind(op.name, Kind.MULTIPLICATION | Kind.DIVISION) and len(learned) == 1:
                 zero = 0 in op.numbers or any(ops[i].value_range.zero for i in op.inputs if i != learned[0])
                 waiting.append((learned[0], joined, unweighted or zero))
             else:
@@ -142,13 +126,13 @@ class Terms:
         while waiting:
             index = waiting.pop()
             node = nodes[index]
-            if node.slot >= 0 or node.op < 0 < len(node.edges) or "Checkpoint" in node.name:
+            if node.slot >= 0 or node.op < 0 < len(node.edges) or is_kind(node.name, Kind.CHECKPOINT):
                 return None
             if not node.got.size and len(node.senders) > 1:
                 stops.append((index, index))
             for target, sent in node.edges if node.got.size else ():
                 if not sent.size:
-                    stops += [(index, target)] * sent.known
+                    stops += [(index, target)] if sent.known else []
                 elif target not in seen:
                     seen.add(target)
                     waiting.append(target)

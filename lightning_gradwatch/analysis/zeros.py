@@ -8,8 +8,10 @@ from enum import IntEnum, auto
 
 from ..core.trace import PARAMETER, Op, Pass, Trace
 from ..core.where import NOWHERE, Where
-from ..trace.probe import always_flat
+from .operations import Kind, is_kind
 
+EXACTLY_FLAT = 1e-11
+"""A slope in float64 below this is rounding, and not a derivative."""
 _MOST_STOPS = 4
 _MOST_STEPS_BACK = 200
 
@@ -33,6 +35,8 @@ class Block(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Stop:
+    """How and where a gradient became zero."""
+
     block: Block
     op: Op | None
     factors: tuple[int, ...] = ()
@@ -44,6 +48,8 @@ class Stop:
 
 
 class Zeros:
+    """For one backward pass, follows zero gradients back to the operations that made them so."""
+
     def __init__(self, trace: Trace, backward: Pass) -> None:
         self._trace, self._backward = trace, backward
         self._judged: dict[tuple[int, int], Stop] = {}
@@ -60,7 +66,9 @@ class Zeros:
                 elif not carrying:
                     for sender, _ in node.senders:
                         stops += [(sender, index)] if nodes[sender].got.size else self._stops[sender]
-            products_first = sorted(dict.fromkeys(stops), key=lambda stop: not nodes[stop[0]].is_product)
+            products_first = sorted(
+                dict.fromkeys(stops), key=lambda stop: not is_kind(nodes[stop[0]].name, Kind.PRODUCT)
+            )
             self._stops.append(products_first[:_MOST_STOPS])
 
     def explain(self, slot: int) -> Stop | None:
@@ -110,8 +118,8 @@ class Zeros:
         op = self._trace.op_of(nodes[sender])
         if op is None:
             return Stop(Block.FLAT_HERE, None)
-        starved = self._inputs_behind(op, nodes[sender].op, target)
-        if nodes[sender].is_product:
+        starved = inputs_behind(self._trace, self._backward, sender, target)
+        if is_kind(nodes[sender].name, Kind.PRODUCT):
             zero = [
                 i for i in _factors(ops, op) if ops[i].value_range.zero and (i not in starved or len(op.inputs) == 1)
             ]
@@ -119,27 +127,14 @@ class Zeros:
                 return self._zero_factor(op, zero)
             if 0 in op.numbers and len(op.inputs) == 1:
                 return Stop(Block.ZERO_FACTOR, op)
-        if always_flat(op, starved):
+        if (frozenset(starved), EXACTLY_FLAT) in op.flat_for:
             return Stop(Block.ALWAYS_FLAT, op)
-        fixed = op.call and not nodes[sender].is_product and all(_only_parameters(ops, index) for index in op.inputs)
+        fixed = (
+            op.is_call
+            and not is_kind(nodes[sender].name, Kind.PRODUCT)
+            and all(_only_parameters(ops, index) for index in op.inputs)
+        )
         return Stop(Block.STUCK if fixed else Block.FLAT_HERE, op)
-
-    def _inputs_behind(self, op: Op, own: int, target: int) -> set[int]:
-        """The inputs of an operation that one edge of its part of the graph leads to."""
-        ops, nodes = self._trace.ops, self._backward.nodes
-        found: set[int] = set()
-        seen, waiting = {target}, [target]
-        while waiting:
-            node = nodes[waiting.pop()]
-            if node.slot >= 0:
-                found.update(index for index in op.inputs if ops[index].slot == node.slot)
-            elif node.op == own:
-                fresh = {child for child, _ in node.edges} - seen
-                seen |= fresh
-                waiting += fresh
-            elif node.op in op.inputs:
-                found.add(node.op)
-        return found or {index for index in op.inputs if ops[index].requires_grad}
 
     def _zero_factor(self, op: Op, zero: list[int]) -> Stop:
         """Follow zero values back to where they begin."""
@@ -151,7 +146,8 @@ class Zeros:
             value = ops[index]
             behind = [i for i in value.inputs if ops[i].value_range.zero and i not in seen]
             if value.name == PARAMETER:
-                learners += [value.slot] * (value.requires_grad and value.slot in self._backward.leaves)
+                if value.requires_grad and value.slot in self._backward.leaves:
+                    learners.append(value.slot)
             elif behind and len(seen) < _MOST_STEPS_BACK:
                 seen.update(behind)
                 zero += behind
@@ -173,3 +169,23 @@ def _only_parameters(ops: list[Op], index: int, depth: int = 4) -> bool:
     if op.name == PARAMETER:
         return True
     return bool(depth and op.inputs) and all(_only_parameters(ops, source, depth - 1) for source in op.inputs)
+
+
+def inputs_behind(trace: Trace, backward: Pass, sender: int, target: int) -> set[int]:
+    """The inputs of an operation that one edge of its part of the graph leads to."""
+    ops, nodes = trace.ops, backward.nodes
+    own = nodes[sender].op
+    op = ops[own]
+    found: set[int] = set()
+    seen, waiting = {target}, [target]
+    while waiting:
+        node = nodes[waiting.pop()]
+        if node.slot >= 0:
+            found.update(index for index in op.inputs if ops[index].slot == node.slot)
+        elif node.op == own:
+            fresh = {child for child, _ in node.edges} - seen
+            seen |= fresh
+            waiting += fresh
+        elif node.op in op.inputs:
+            found.add(node.op)
+    return found or {index for index in op.inputs if ops[index].requires_grad}

@@ -1,5 +1,9 @@
 """One check a file: records in, suspicions out. The docstring of each class is its page in the manual."""
 
+from collections.abc import Collection
+
+from ..core.boundary import INTERNAL_ERROR
+from ..core.facts import Job
 from .base import Check
 from .dead_units import DeadUnits
 from .detached_loss import DetachedLoss
@@ -23,3 +27,9 @@ CHECKS: tuple[type[Check], ...] = (
     *(NotOptimized, NotUpdated, UnexpectedChange, Unregistered, RankMismatch),
     *(DetachedLoss, VanishingGrad, ExplodingGrad, DeadUnits, NotObserved),
 )
+ALL_NAMES = (*(check.name for check in CHECKS), INTERNAL_ERROR)
+
+
+def checks_of(jobs: Collection[Job]) -> list[type[Check]]:
+    own = [check for check in CHECKS if check.job in jobs]
+    return [*own, *(check for check in CHECKS if check.job is None)] if own else []

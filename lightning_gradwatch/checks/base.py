@@ -4,28 +4,46 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from ..core.arrays import Ints, Mask
+from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.record import StepRecord
 from ..core.suspicion import Confidence, Need, Suspicion
+from ..findings import Severity
 
 K = TypeVar("K", bound=Hashable)
-NO_SLOTS: Ints = np.zeros(0, np.int64)
 
 
 class Check(ABC):
-    name: ClassVar[str]
-    runs_on_nonfinite_weights: ClassVar[bool] = False
-    """It still runs once the weights are non-finite, when every other symptom is a mere consequence."""
-    rests_on_traces: ClassVar[bool] = False
-    """A trace that does not show one of its findings again resolves it."""
+    """Turns records into suspicions. The docstring of a subclass is its page in the manual.
 
-    def __init__(self, patience: int) -> None:
-        self.patience = patience
+    A check has no state of its own: what it must remember goes into `memory`, which the ledger owns and checkpoints.
+    """
+
+    name: ClassVar[str]
+    severity: ClassVar[Severity]
+    job: ClassVar[Job | None]
+    """The monitor that runs it. With None it runs beside any other check, and has no flag."""
+    needs: ClassVar[frozenset[Fact]] = frozenset({Fact.GRADIENTS})
+    """Where a setup hides one of these, the check is off, and a note says so."""
+    uses: ClassVar[frozenset[Fact]] = frozenset()
+    """These give its findings a line, or spare it false alarms."""
+    support: ClassVar[Mapping[str, str]] = {}
+    """Its cells in the params of setups, where they are not the plain yes or no that follows from `needs`."""
+    runs_on_nonfinite_weights: ClassVar[bool] = False
+    """Once the weights are non-finite, most symptoms are mere consequences."""
+    yields_to_other_checks: ClassVar[bool] = False
+    """It stays silent about a line that another check has reported."""
+    names_lie_outside_the_model: ClassVar[bool] = False
+    """So an `ignore` pattern for it cannot be checked against the model's names."""
+
+    def __init__(self, memory: Memory, enabled: Sequence[Check]) -> None:
+        self.memory, self.enabled = memory, enabled
 
     @abstractmethod
     def inspect(self, record: StepRecord) -> Iterable[Suspicion]:
@@ -39,12 +57,9 @@ class Check(ABC):
         """The parameters that evidently no longer suffer from this kind of cause."""
         return record.params.nothing()
 
-    def tally(self, record: StepRecord, name: str, seen: Mask, cleared: Mask) -> Ints:
-        """For each parameter, how often something has been seen since it was last ruled out."""
-        counts: Ints = record.params.column(f"{self.name}_{name}", 0)
-        counts[cleared & ~seen] = 0
-        counts[seen] += 1
-        return counts
+    def would_have_seen(self, record: StepRecord) -> bool:
+        """Whether silence on this record ends the suspicions and findings that concern no parameter."""
+        return False
 
 
 def look_again(chosen: Mask | Ints, need: Need, wait: int = 1, *, at_epoch_end: bool = False) -> Iterator[Suspicion]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..analysis.cuts import Gap, Missing, blame, by_grad_mode
+from ..analysis.operations import Kind, is_kind, label_of, plain_name
 from ..analysis.zeros import Block, Stop
 from ..core.suspicion import Cause
 from ..core.trace import Op
@@ -12,31 +13,37 @@ OR_FREEZE = "or freeze {subject} with `requires_grad_(False)` if {it|they} shoul
 
 def cut(op: Op) -> tuple[str, str]:
     """How an operation cuts the graph, and what to do about it."""
-    if "Checkpoint" in (op.in_custom_function or op.where).via:
+    if is_kind((op.in_custom_function or op.where).via, Kind.CHECKPOINT):
         return "reentrant checkpointing builds no graph when no input requires a gradient", "pass `use_reentrant=False`"
     if op.in_custom_function or op.name == "custom Function":
         return "a custom autograd Function hides it from the graph", "pass it to `apply` and return a gradient for it"
     if by_grad_mode(op):
         return "gradients are switched off while it is computed", "move the computation out of `torch.no_grad()`"
-    if op.name.rstrip("_") == "detach":
+    if plain_name(op.name) == "detach":
         return "`detach` cuts the result from the graph", "remove `.detach()`"
     if op.name in ("data", "data="):
         return "`.data` bypasses the graph", "use the tensor itself in place of `.data`"
     if op.exported:
-        return f"{op.label} turns the result into a plain value, which has no graph", "compute with tensors throughout"
-    if op.name in ("tensor", "new_tensor", "Parameter", "Tensor", "alias"):
+        return (
+            f"{label_of(op)} turns the result into a plain value, which has no graph",
+            "compute with tensors throughout",
+        )
+    if is_kind(op.name, Kind.NEW_TENSOR):
         return "a new tensor copies the values and leaves the graph behind", "use the result as it is, or `torch.stack`"
-    return f"{op.label} has no derivative", f"replace {op.label} by a smooth function or a straight-through estimator"
+    return (
+        f"{label_of(op)} has no derivative",
+        f"replace {label_of(op)} by a smooth function or a straight-through estimator",
+    )
 
 
 def of_missing(missing: Missing) -> Cause:
-    kind, op = missing.gap.name.lower(), missing.op
+    kind, op = missing.gap.value, missing.op
     if missing.gap is Gap.CUT and op:
         how, remedy = cut(op)
         return Cause(kind, f"{{subject}} {{is|are}} used, but {how}", f"{remedy}, {OR_FREEZE}", blame(op))
     text, remedy = {
         Gap.WITHHELD: (
-            f"the backward pass of {op.label if op else 'an operation'} returns no gradient for {{subject}}",
+            f"the backward pass of {label_of(op) if op else 'an operation'} returns no gradient for {{subject}}",
             "return a gradient for that input, and check any `inputs=` given to `backward`",
         ),
         Gap.DEAD_END: (
@@ -51,7 +58,7 @@ def of_missing(missing: Missing) -> Cause:
 
 
 def of_stop(stop: Stop) -> Cause:
-    op = stop.op.label if stop.op else "an operation"
+    op = label_of(stop.op) if stop.op else "an operation"
     text, remedy = {
         Block.ALWAYS_FLAT: (
             f"{op} passes back zeros whatever its input",
@@ -85,4 +92,5 @@ def of_stop(stop: Stop) -> Cause:
     if stop.op and stop.op.name == "grad" and stop.block is not Block.GATE:
         text = f"the derivative that {op} returns is piecewise constant, as that of a ReLU network is"
         remedy = "use a smooth activation, such as tanh or SiLU"
+    # Checkpoints store the kind, so the members of `Block` must keep their names.
     return Cause(stop.block.name.lower(), text, remedy, stop.where)

@@ -1,19 +1,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from typing import ClassVar
 
 import numpy as np
 
+from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.paths import blocking_activation
 from ..core.arrays import Mask
-from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
-from ..core.trace import Op
-from ..measure.units import WINDOW
-from ..observe.collectors.idle_units import Idle
+from ..core.facts import Fact, Job
+from ..core.memory import Sighting
+from ..core.record import IDLE_WINDOW, IdleUnits, StepRecord
+from ..core.suspicion import Cause, Confidence, Need, Suspicion, Verdict
+from ..core.trace import Op, Trace
+from ..findings import Severity
 from .base import Check, grouped, look_again, with_hint
 
 _WORTH_A_TRACE, _ENOUGH_AT_THE_END = 8, 10
+_STILL_FALLING = 0.1
+"""A share that has fallen by more in the second half of the window belongs to units that fire rarely."""
 _ADVICE = "lower the learning rate, centre the layer's inputs, or use an activation with a slope, such as GELU"
 
 
@@ -44,41 +50,39 @@ class DeadUnits(Check):
     """
 
     name = "dead_units"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._idle: dict[int, Idle] = {}
-        self._blockers: dict[int, Cause | None] = {}
+    severity = Severity.WARNING
+    job = Job.HEALTH
+    needs = frozenset({Fact.IDLE_UNITS})
+    uses = frozenset({Fact.TRACE})
+    support: ClassVar = {"Compiled": "a note"}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if not (self._idle or record.idle_units):
+        params, trace = record.params, record.trace
+        awaiting, traced = self.memory.sightings["awaiting a trace"], self.memory.sightings["traced"]
+        idle = {**{slot: IdleUnits(**kept.details) for slot, kept in awaiting.items()}, **record.idle_units}
+        if not idle:
             return
-        table, trace = record.params, record.trace
-        waiting = {
-            slot: idle for slot, idle in self._idle.items() if idle.steps >= WINDOW and slot not in self._blockers
-        }
-        self._idle = {**waiting, **record.idle_units}
-        steps = np.zeros(len(table), np.int64)
-        steps[list(self._idle)] = [idle.steps for idle in self._idle.values()]
-        unknown = (steps > 0) & ~table.mask(list(self._blockers))
-        for slot in np.flatnonzero(unknown & (steps >= _WORTH_A_TRACE)).tolist():
-            if trace and slot in trace.pass_of:
-                backward, share = trace.own_pass(slot), self._idle[slot].share
-                op = blocking_activation(trace, backward, slot, share) if backward and slot in backward.leaves else None
-                self._blockers[slot], unknown[slot] = _cause(op) if op else None, False
+        steps = np.zeros(len(params), np.int64)
+        steps[list(idle)] = [units.steps for units in idle.values()]
+        for slot in np.flatnonzero(steps >= _WORTH_A_TRACE).tolist():
+            if trace and slot in trace.pass_of and slot not in traced:
+                traced[slot] = Sighting(verdict=_verdict(trace, slot, idle[slot].share))
+        unknown = (steps > 0) & ~params.mask(list(traced))
+        awaiting.clear()
+        for slot in np.flatnonzero(unknown & (steps >= IDLE_WINDOW)).tolist():  # no later record will hold these
+            awaiting[slot] = Sighting(details=asdict(idle[slot]))
         if not record.untraceable:
             yield from look_again(unknown & (steps >= _WORTH_A_TRACE), Need.TRACE)
             yield from look_again(unknown & (steps < _WORTH_A_TRACE), Need.REVIEW, _WORTH_A_TRACE)
 
-        ripe = steps >= (_ENOUGH_AT_THE_END if record.final else WINDOW)
-        # A share that is still falling belongs to units that fire rarely.
-        ripe[[slot for slot, idle in self._idle.items() if 1 > idle.share_at_half > idle.share + 0.1]] = False
+        ripe = steps >= (_ENOUGH_AT_THE_END if record.final else IDLE_WINDOW)
+        ripe[[slot for slot, units in idle.items() if 1 > units.share_at_half > units.share + _STILL_FALLING]] = False
         blind = Cause("unexplained", "an activation, a mask or pruning keeps them off", with_hint(_ADVICE, record))
-        for blocker, slots in grouped(ripe, self._blockers.get):
-            share = min(self._idle[slot].share for slot in slots.tolist())
-            symptom = f"{share:.0%}{' or more' * (len(slots) > 1)} of the units of {{subject}} get no gradient"
-            if blocker:
-                yield Suspicion(slots, Confidence.PROVEN, symptom, blocker)
+        for verdict, slots in grouped(ripe, lambda slot: traced[slot].verdict if slot in traced else None):
+            share = min(idle[slot].share for slot in slots.tolist())
+            symptom = f"{share:.0%}{' or more' if len(slots) > 1 else ''} of the units of {{subject}} get no gradient"
+            if verdict:
+                yield Suspicion(slots, verdict.confidence, symptom, verdict.cause)
             elif record.untraceable:
                 yield Suspicion(slots, Confidence.HARMLESS, symptom, blind)
 
@@ -86,9 +90,15 @@ class DeadUnits(Check):
         return record.params.mask(list(record.active_layers))
 
 
+def _verdict(trace: Trace, slot: int, share: float) -> Verdict | None:
+    backward = trace.own_pass(slot)
+    op = blocking_activation(trace, backward, slot, share) if backward and slot in backward.leaves else None
+    return Verdict(Confidence.PROVEN, _cause(op)) if op else None
+
+
 def _cause(op: Op) -> Cause:
-    if op.name in ("__getitem__", "select", "narrow", "split", "chunk", "unbind"):
+    if is_kind(op.name, Kind.SLICE):
         return Cause(
-            "unread", f"{op.label} leaves these units unread", "use them all, or make the layer smaller", op.where
+            "unread", f"{label_of(op)} leaves these units unread", "use them all, or make the layer smaller", op.where
         )
-    return Cause("activation", f"{op.label} is flat for these units, whatever the input", _ADVICE, op.where)
+    return Cause("activation", f"{label_of(op)} is flat for these units, whatever the input", _ADVICE, op.where)

@@ -3,13 +3,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..analysis.cuts import blame
+from ..analysis.operations import Kind, is_kind
 from ..analysis.terms import IdleTerm, Terms
 from ..analysis.zeros import Block
+from ..core.arrays import NO_SLOTS
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
-from ..core.trace import is_bound
+from ..findings import Severity
 from . import causes
-from .base import NO_SLOTS, Check
+from .base import Check
 
 _SYMPTOM = "a term of the loss contributes no gradient"
 
@@ -37,31 +40,28 @@ class DetachedLoss(Check):
     ```
 
     Not reported: constants, terms of the data alone, terms with a weight of zero or a value of zero, baselines and
-    straight-through estimators. This fault has no outward sign, so it is seen only on traced steps: the first two,
+    straight-through estimators. Zeros that depend on the values are a note until `patience` runs out or the fit ends.
+    This fault has no outward sign, so it is seen only on traced steps: the first two,
     the first steps of the second and third epochs, a few later ones, and whenever the loss gains a term.
     """
 
     name = "detached_loss"
-    rests_on_traces = True
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._since: dict[tuple[Cause, Confidence], int] = {}
+    severity = Severity.WARNING
+    job = Job.HEALTH
+    needs = frozenset({Fact.TRACE})
+    yields_to_other_checks = True
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if (trace := record.trace) and trace.passes:
-            found = filter(None, (_judge(term) for one in trace.passes for term in Terms(trace, one).idle()))
-            self._since = {key: self._since.get(key, record.step) for key in found}
-        elif not record.final:
+        if (trace := record.trace) is None:
             return
-        for (cause, confidence), since in self._since.items():
+        found = (_judge(term) for backward in trace.passes for term in Terms(trace, backward).idle())
+        for cause, confidence in dict.fromkeys(filter(None, found)):
             # Zeros that depend on the values may end once the model has learned a little.
-            wait = since + (1 if confidence is Confidence.PROVEN else SHORT_FIT - 2) - record.step
-            if wait <= 0 or (record.final and confidence is Confidence.PROVEN):
-                ripe = Confidence.PROVEN if confidence is Confidence.UNPROVEN else confidence
-                yield Suspicion(NO_SLOTS, ripe, _SYMPTOM, cause)
-            else:
-                yield Suspicion(NO_SLOTS, Confidence.PENDING, cause=cause, need=Need.TRACE, wait=wait)
+            after = {Confidence.PROVEN: 1, Confidence.HARMLESS: SHORT_FIT - 2}.get(confidence, 0)
+            yield Suspicion(NO_SLOTS, confidence, _SYMPTOM, cause, after=after, need=Need.TRACE)
+
+    def would_have_seen(self, record: StepRecord) -> bool:
+        return record.trace is not None and bool(record.trace.passes)
 
 
 def _judge(term: IdleTerm) -> tuple[Cause, Confidence] | None:
@@ -77,5 +77,5 @@ def _judge(term: IdleTerm) -> tuple[Cause, Confidence] | None:
     cause = Cause("zeros", cause.text, cause.help, cause.where if cause.where.location else term.joined.where)
     if stop.block >= Block.DEADLOCK:
         return cause, Confidence.PROVEN
-    floor = stop.op is not None and is_bound(stop.op.name)  # such as free bits, or a margin that is met
+    floor = stop.op is not None and is_kind(stop.op.name, Kind.BOUND)  # such as free bits, or a margin that is met
     return cause, Confidence.HARMLESS if floor else Confidence.UNPROVEN

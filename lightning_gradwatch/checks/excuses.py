@@ -6,36 +6,38 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analysis.copies import twins
 from ..core.arrays import Mask
 from ..core.naming import owner
-from ..core.params import ParamTable
+from ..core.params import Params
 from ..core.record import StepRecord
 from ..core.statistics import is_minute, reference_level
 
 
-def too_small(table: ParamTable, *, at_best: bool = False) -> Mask:
-    levels = table.best if at_best else table.log10_rms
-    return table.learning & is_minute(levels, table.size, reference_level(levels[table.learning]))
+def too_small(params: Params, *, at_best: bool = False) -> Mask:
+    levels = params.best if at_best else params.log10_rms
+    return params.learning & is_minute(levels, params.size, reference_level(levels[params.learning]))
 
 
-def biases_of(table: ParamTable, chosen: Mask, healthy: Mask) -> Mask:
+def biases_of(params: Params, chosen: Mask, healthy: Mask) -> Mask:
     """The biases among `chosen` whose own layer has a healthy weight.
 
     A softmax, a normalisation or a difference after a layer cancels its bias and nothing else.
     """
-    found = table.nothing()
-    biases = [slot for slot in np.flatnonzero(chosen & (table.ndim <= 1)) if _is_bias(table.names[slot])]
+    found = params.nothing()
+    biases = [slot for slot in np.flatnonzero(chosen & (params.ndim <= 1)) if _is_bias(params.names[slot])]
     if biases:
-        fine = {owner(table.names[slot]) for slot in np.flatnonzero(healthy) if not _is_bias(table.names[slot])}
-        found[[slot for slot in biases if owner(table.names[slot]) in fine]] = True
+        fine = {owner(params.names[slot]) for slot in np.flatnonzero(healthy) if not _is_bias(params.names[slot])}
+        found[[slot for slot in biases if owner(params.names[slot]) in fine]] = True
     return found
 
 
 def are_copies(record: StepRecord, slots: Sequence[int]) -> bool:
     """Whether these parameters together mirror others that are being trained, as a target network does."""
-    sizes, twins = record.params.size, record.twins(slots)
-    matrices = any(record.params.ndim[slot] > 1 for slot in twins)  # all norm layers start alike
-    return matrices and bool(sizes[list(twins)].sum() >= 0.9 * sizes[list(slots)].sum())
+    sizes = record.params.size
+    mirrored = twins(record.params, record.weights, slots) if record.weights else []
+    matrices = any(record.params.ndim[slot] > 1 for slot in mirrored)  # all norm layers start alike
+    return matrices and bool(sizes[mirrored].sum() >= 0.9 * sizes[list(slots)].sum())
 
 
 def _is_bias(name: str) -> bool:

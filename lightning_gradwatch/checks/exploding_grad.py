@@ -2,31 +2,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from ..analysis.operations import is_loss, label_of
 from ..analysis.paths import biggest_change, source_of_large_value
 from ..core.arrays import Ints, Mask
+from ..core.facts import Fact, Job
+from ..core.memory import Sighting
 from ..core.naming import owner
-from ..core.record import StepRecord
+from ..core.record import GROWTH, SPIKE, NormSpike, OptimizerSummary, StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
-from ..observe.optimizer_history import GROWTH, SPIKE, NormSpike, OptimizerHistory
+from ..findings import Severity
 from .base import Check, look_again, with_hint
 
 _REPORT_AFTER, _GIVE_UP_AFTER = 4, 20
+"""Steps of waiting for a trace that shows the line: before the finding, and after it."""
 _OPENING_STEPS = 5
+"""Gradients jump in these as zero initialisations open."""
 _HUGE = 1e4
-
-
-@dataclass
-class _Blast:
-    step: int
-    slots: Ints
-    symptom: str
-    start: str
-    typical: float
-    reported: bool = False
+"""No healthy model that was measured starts with such a norm."""
 
 
 class ExplodingGrad(Check):
@@ -58,53 +53,64 @@ class ExplodingGrad(Check):
     """
 
     name = "exploding_grad"
+    severity = Severity.WARNING
+    job = Job.HEALTH
+    uses = frozenset({Fact.TRACE})
     runs_on_nonfinite_weights = True
 
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._blasts: dict[OptimizerHistory, _Blast] = {}
-
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        for history, jump in record.spikes:
-            if history not in self._blasts and (symptom := _symptom(record, jump)):
-                self._blasts[history] = _blast(record, history, symptom, jump.typical)
-        for history in record.histories:
-            if history not in self._blasts and history.steps == 2 and min(history.totals, default=0) > _HUGE:
-                blast = _blast(record, history, f"is {history.totals[-1]:.1e} from the start", 1.0)
-                if history.totals[-1] > _HUGE**2 or _culprit(record, history, blast, orders=4):
-                    self._blasts[history] = blast
-        for history, blast in list(self._blasts.items()):
-            yield from self._follow(record, history, blast)
+        explosions = self.memory.sightings["explosion"]
+        for optimizer in record.optimizers:
+            if optimizer.key not in explosions and (explosion := _new_explosion(record, optimizer)):
+                explosions[optimizer.key] = explosion
+            if optimizer.key in explosions:
+                yield from _follow(record, optimizer, explosions[optimizer.key])
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        calm = record.params.nothing()
-        for history, blast in list(self._blasts.items()):
-            if blast.reported and not history.weights_nonfinite and max(history.totals, default=0) < 10 * blast.typical:
-                calm[history.slots] = True
-                del self._blasts[history]
+        calm, explosions = record.params.nothing(), self.memory.sightings["explosion"]
+        for optimizer in record.optimizers:
+            explosion = explosions.get(optimizer.key)
+            over = explosion and explosion.reported and not optimizer.weights_nonfinite
+            if explosion and over and max(optimizer.totals, default=0) < 10 * explosion.details["typical"]:
+                calm[optimizer.slots] = True
+                del explosions[optimizer.key]
         return calm
 
-    def _follow(self, record: StepRecord, history: OptimizerHistory, blast: _Blast) -> Iterator[Suspicion]:
-        age = record.step - blast.step
-        if blast.reported and age > _GIVE_UP_AFTER:
-            return
-        cause = _culprit(record, history, blast, orders=2)
-        symptom = f"the gradient norm {blast.symptom}, in {{subject}}"
-        hopeless = record.final or history.weights_nonfinite or bool(record.untraceable)
-        if blast.reported:
-            need = Need.NOTHING if cause or hopeless else Need.TRACE
-            yield Suspicion(
-                blast.slots, Confidence.PENDING, symptom, cause or _vague(record, blast), need=need, amends=True
-            )
-        elif cause or hopeless or age >= _REPORT_AFTER:
-            blast.reported = True
-            yield Suspicion(blast.slots, Confidence.PROVEN, symptom, cause or _vague(record, blast))
-            if not cause and not hopeless:
-                yield Suspicion(blast.slots, Confidence.PENDING, need=Need.TRACE, amends=True)
-        else:
-            yield from look_again(blast.slots, Need.TRACE)
-        if cause:
-            blast.step = record.step - _GIVE_UP_AFTER
+
+def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Sighting | None:
+    if optimizer.spike and (symptom := _symptom(record, optimizer.spike)):
+        return _explosion(record, optimizer, symptom, optimizer.spike.typical)
+    if optimizer.steps == 2 and min(optimizer.totals, default=0) > _HUGE:
+        explosion = _explosion(record, optimizer, f"is {optimizer.totals[-1]:.1e} from the start", 1.0)
+        if optimizer.totals[-1] > _HUGE**2 or _culprit(record, optimizer, explosion, orders=4):
+            return explosion
+    return None
+
+
+def _follow(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting) -> Iterator[Suspicion]:
+    age = record.step - explosion.first
+    if explosion.reported and age > _GIVE_UP_AFTER:
+        return
+    slots, symptom = _slots(record, explosion), f"the gradient norm {explosion.details['symptom']}, in {{subject}}"
+    cause = _culprit(record, optimizer, explosion, orders=2)
+    wants_trace = not (cause or record.final or optimizer.weights_nonfinite or record.untraceable)
+    if explosion.reported:
+        need = Need.TRACE if wants_trace else Need.NOTHING
+        yield Suspicion(slots, Confidence.PENDING, symptom, cause or _vague(record, explosion), need=need, amends=True)
+    elif not wants_trace or age >= _REPORT_AFTER:
+        explosion.reported = True
+        yield Suspicion(slots, Confidence.PROVEN, symptom, cause or _vague(record, explosion))
+        if wants_trace:
+            yield Suspicion(slots, Confidence.PENDING, need=Need.TRACE, amends=True)
+    else:
+        yield from look_again(slots, Need.TRACE)
+    if cause:
+        explosion.first = record.step - _GIVE_UP_AFTER
+
+
+def _slots(record: StepRecord, explosion: Sighting) -> Ints:
+    names = set(explosion.details["names"])
+    return np.flatnonzero([name in names for name in record.params.names])
 
 
 def _symptom(record: StepRecord, jump: NormSpike) -> str:
@@ -119,45 +125,51 @@ def _symptom(record: StepRecord, jump: NormSpike) -> str:
     return ""
 
 
-def _blast(record: StepRecord, history: OptimizerHistory, symptom: str, typical: float) -> _Blast:
-    table, slots = record.params, history.slots
-    norms = np.nan_to_num(table.norm[slots])
+def _explosion(record: StepRecord, optimizer: OptimizerSummary, symptom: str, typical: float) -> Sighting:
+    params, slots = record.params, optimizer.slots
+    norms = np.nan_to_num(params.norm[slots])
     with np.errstate(all="ignore"):
-        grown = np.log10(norms / np.sqrt(table.size[slots])) - table.first[slots] > 2
+        grown = np.log10(norms / np.sqrt(params.size[slots])) - params.first[slots] > 2
     slots = slots[(norms >= 0.1 * norms.max()) | (grown & (norms >= 1e-4 * norms.max()))]
-    last = table.names[slots.max()]
-    return _Blast(record.step, slots, symptom, owner(last) or last, min(typical, history.first or typical))
+    last = params.names[slots.max()]
+    details = {"names": [params.names[slot] for slot in slots], "symptom": symptom, "start": owner(last) or last}
+    return Sighting(first=record.step, details={**details, "typical": min(typical, optimizer.first or typical)})
 
 
-def _vague(record: StepRecord, blast: _Blast) -> Cause:
-    text = f"the growth starts at {blast.start}; a learning rate that is too high or an outlier in the data does this"
+def _vague(record: StepRecord, explosion: Sighting) -> Cause:
+    start = explosion.details["start"]
+    text = f"the growth starts at {start}; a learning rate that is too high or an outlier in the data does this"
     return Cause("surge", text, with_hint("lower the learning rate, scale the data, or clip the gradients", record))
 
 
-def _culprit(record: StepRecord, history: OptimizerHistory, blast: _Blast, orders: float) -> Cause | None:
+def _culprit(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting, orders: float) -> Cause | None:
     trace = record.trace
     if (
         trace is None
-        or history.last_step != record.step
-        or history.weights_nonfinite
-        or history.totals[-1] < SPIKE * blast.typical
+        or optimizer.last_step != record.step
+        or optimizer.weights_nonfinite
+        or optimizer.totals[-1] < SPIKE * explosion.details["typical"]
     ):
         return None
-    slot = int(blast.slots[np.argmax(np.nan_to_num(record.params.norm[blast.slots]))])
+    slots = _slots(record, explosion)
+    slot = int(slots[np.argmax(np.nan_to_num(record.params.norm[slots]))])
     backward = trace.own_pass(slot)
     change = biggest_change(trace, backward, slot, +1) if backward and slot in backward.leaves else None
     if change is None or change.orders < orders:
         return None
     op, from_data = source_of_large_value(trace, change.op)
     if from_data:
-        text, advice = f"the data that goes into {op.label} is very large", "scale the data, or lower the learning rate"
+        text, advice = (
+            f"the data that goes into {label_of(op)} is very large",
+            "scale the data, or lower the learning rate",
+        )
     elif op is not change.op:
-        text = f"{op.label} makes values as large as {op.value_range.size:.0e}, which then multiply the gradient"
+        text = f"{label_of(op)} makes values as large as {op.value_range.size:.0e}, which then multiply the gradient"
         advice = "bound the result, or keep a divisor away from zero"
-    elif op.is_loss:
+    elif is_loss(op):
         return None
     else:
-        calls = f" over {change.calls} calls" * (change.calls > 1)
-        text = f"{op.label} multiplies the gradient by about 1e{change.orders:.0f}{calls}"
+        calls = f" over {change.calls} calls" if change.calls > 1 else ""
+        text = f"{label_of(op)} multiplies the gradient by about 1e{change.orders:.0f}{calls}"
         advice = "keep its inputs away from where it is steep, lower the learning rate, or clip the gradients"
-    return Cause("surge", f"{text}; the first layer that it reaches is {blast.start}", advice, op.where)
+    return Cause("surge", f"{text}; the first layer that it reaches is {explosion.details['start']}", advice, op.where)

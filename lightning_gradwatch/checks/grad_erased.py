@@ -1,17 +1,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
-from ..core.where import NOWHERE, Where
+from ..core.where import NOWHERE
+from ..findings import Severity
 from .base import Check, grouped, look_again, with_hint
 
 _PROOF = 3
+"""Once or twice, a gradient may be dropped for a bad batch."""
 _LONGEST_WINDOW = 8
+"""The most batches of a hand-written accumulation that are followed."""
 _SYMPTOM = "the gradient of {subject} is erased before it is used"
 
 
@@ -39,67 +44,73 @@ class GradErased(Check):
     """
 
     name = "grad_erased"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._lines: dict[int, Where] = {}
-        self._audits = 0
-        self._calm_audits = 0
+    severity = Severity.ERROR
+    job = Job.HEALTH
+    needs = frozenset({Fact.GRAD_EVENTS})
+    uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table, events = record.params, record.events
+        params, events = record.params, record.events
         dropped = (
-            table.dropped & table.learning & (table.absent > 0) & ~table.updated_externally & ~table.must_not_change
+            params.dropped
+            & params.learning
+            & (params.absent > 0)
+            & ~params.updated_externally
+            & ~params.must_not_change
         )
         if record.trace:
             for slot in np.flatnonzero(dropped | (events.discarded if events else False)).tolist():
                 clears = (clear for clear in record.trace.clears.get(slot, []) if clear.unused)
                 clear = next(clears, None) or record.trace.eraser(slot)
-                self._lines[slot] = clear.where if clear else NOWHERE
+                self.memory.see("clear", slot, record.step).where = clear.where if clear else NOWHERE
         yield from self._dropped(record, dropped)
         if events:
             yield from self._discarded(record, events.discarded & ~dropped, waiting=events.waiting)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        table = record.params
-        return table.nothing() if kind == "discarded" else (table.absent == 0) | table.updated_externally
+        params = record.params
+        return params.nothing() if kind == "discarded" else (params.absent == 0) | params.updated_externally
 
     def _dropped(self, record: StepRecord, dropped: Mask) -> Iterator[Suspicion]:
-        table = record.params
+        params = record.params
         if not dropped.any():
             return
-        unseen = dropped & ~table.mask(list(self._lines)) & (not record.untraceable and not record.final)
+        unseen = (
+            dropped & ~params.mask(list(self.memory.sightings["clear"])) & (not record.untraceable and not record.final)
+        )
         yield from look_again(unseen, Need.TRACE)
-        yield from look_again(dropped & (table.absent < _PROOF), Need.REVIEW)
-        whole = table.nothing()
-        for history in record.histories:
-            whole[history.slots] = (table.absent[history.slots] > 0)[table.trainable[history.slots]].all()
-        for where, slots in grouped(dropped & ~unseen, lambda slot: self._lines.get(slot, NOWHERE)):
+        yield from look_again(dropped & (params.absent < _PROOF), Need.REVIEW)
+        whole = params.nothing()
+        for optimizer in record.optimizers:
+            whole[optimizer.slots] = (params.absent[optimizer.slots] > 0)[params.trainable[optimizer.slots]].all()
+        for where, slots in grouped(dropped & ~unseen, partial(self.memory.where, "clear")):
             advice = "clear gradients before `backward` or after `step`; to freeze a layer, use `requires_grad_(False)`"
             text = "it is cleared after `backward` and before the optimizer's step"
             cause = Cause("dropped", text, with_hint(advice, record), where)
-            certain = (whole[slots].all() or where.via == "zero_grad") and table.absent[slots].min() >= _PROOF
+            certain = (whole[slots].all() or where.via == "zero_grad") and params.absent[slots].min() >= _PROOF
             confidence = Confidence.PROVEN if certain else Confidence.UNPROVEN
-            yield Suspicion(slots, confidence, _SYMPTOM, cause, table.absent[slots])
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, params.absent[slots])
 
     def _discarded(self, record: StepRecord, discarded: Mask, *, waiting: bool) -> Iterator[Suspicion]:
-        table = record.params
-        was_read = table.column("gradient_was_read", False)
+        params = record.params
+        was_read = self.memory.column("gradient_was_read", False)
         was_read |= discarded & (record.trace is not None and record.trace.gradients_used)
-        discarded = discarded & table.learning & ~was_read & ~table.updated_externally
-        self._audits += 1
-        self._calm_audits = 0 if discarded.any() else self._calm_audits + 1
-        counts = self.tally(record, "discards", discarded, was_read | (self._calm_audits > _LONGEST_WINDOW))
-        if waiting and self._audits <= _LONGEST_WINDOW:  # follow the first window of a hand-written accumulation
-            yield from look_again(table.learning, Need.AUDIT)
+        discarded = discarded & params.learning & ~was_read & ~params.updated_externally
+        if discarded.any():
+            self.memory.sightings["audits"].pop("calm", None)
+        audits = self.memory.see("audits", "all", record.step).count
+        calm_audits = 0 if discarded.any() else self.memory.see("audits", "calm", record.step).count
+        counts = self.memory.tally("discards", discarded, was_read | (calm_audits > _LONGEST_WINDOW))
+        if waiting and audits <= _LONGEST_WINDOW:  # follow the first window of a hand-written accumulation
+            yield from look_again(params.learning, Need.AUDIT)
         if not counts.any():
             return
-        seen = table.mask(list(self._lines))
-        ripe = (counts >= _PROOF) & (table.steps > 0) & (seen | bool(record.untraceable))
+        seen = params.mask(list(self.memory.sightings["clear"]))
+        ripe = (counts >= _PROOF) & (params.steps > 0) & (seen | bool(record.untraceable))
         hopeful = (counts > 0) & (counts < 4 * _LONGEST_WINDOW) & ~ripe
         yield from look_again(hopeful & seen, Need.AUDIT)
         yield from look_again(hopeful & ~seen, Need.AUDIT if record.untraceable else Need.TRACE)
-        for where, slots in grouped(ripe, lambda slot: self._lines.get(slot, NOWHERE)):
+        for where, slots in grouped(ripe, partial(self.memory.where, "clear")):
             text = "it is cleared before the next backward pass, with no step in between, so that pass is wasted"
             cause = Cause(
                 "discarded", text, with_hint("clear gradients only after the optimizer's step", record), where

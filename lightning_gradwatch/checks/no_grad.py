@@ -3,21 +3,25 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from ..analysis.cuts import Gap, explainer
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import ALWAYS_HINT, StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
 from ..core.trace import Trace
-from ..observe.optimizer_history import unusual_gap
+from ..findings import Severity
 from . import causes
 from .base import Check, grouped, look_again, with_hint
 from .excuses import are_copies
-from .streaks import EXCUSED, Judge, Streaks, Verdict
+from .streaks import Judge, Streaks, proof_after
 
 _SYMPTOM = "{subject} {gets|get} no gradient"
+_IDLE_STEPS = 3
+"""A GAN's optimizer may step once or twice with its parameters toggled off."""
 _COPY = Cause(
     "copy",
     "{subject} {runs|run} without a graph and {mirrors|mirror} parameters that are trained, as a target network does",
@@ -51,23 +55,22 @@ class NoGrad(Check):
     """
 
     name = "no_grad"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._streaks = Streaks(_SYMPTOM)
-        self._copies: set[int] = set()
+    severity = Severity.ERROR
+    job = Job.HEALTH
+    uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES, Fact.DDP_REDUCTION})
+    support: ClassVar = {**dict.fromkeys(("Compiled", "FSDP", "DTensor"), "yes, late"), "ZeRO 1-3": "as `zero_grad`"}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table = record.params
+        params = record.params
         if record.fatal_unused is not None:
             yield from self._fatal(record, record.fatal_unused)
         yield from self._idle_optimizers(record)
-        if not table.absent.any():
+        if not params.absent.any():
             return
-        excused = table.dropped | table.updated_externally | table.must_not_change | table.settled(self.name)
+        excused = params.dropped | params.updated_externally | params.must_not_change | self.memory.settled
         # `zero_grad(set_to_none=False)` leaves zeros where there would be None.
-        chosen = table.learning & (table.absent > 0) & (table.is_none | table.had_nonzero) & ~excused
-        due = table.absent >= unusual_gap(table, np.arange(len(table)))
+        chosen = params.learning & (params.absent > 0) & (params.is_none | params.had_nonzero) & ~excused
+        due = params.absent >= params.unusual_gap
 
         def blind(slot: int) -> Verdict:
             text = "`backward` does not reach {subject}: {it is|they are} not called, or cut from the graph"
@@ -77,21 +80,20 @@ class NoGrad(Check):
                     "; the line is unknown, as part of the step cannot be traced (TorchScript, `vmap` or a thread)"
                 )
             cause = Cause("unreached", text, advice)
-            confidence = Confidence.HARMLESS if table.had_nonzero[slot] else Confidence.UNPROVEN
-            return Verdict(confidence, cause) if table.is_none[slot] else EXCUSED
+            confidence = Confidence.HARMLESS if params.had_nonzero[slot] else Confidence.UNPROVEN
+            return Verdict(confidence, cause) if params.is_none[slot] else EXCUSED
 
-        yield from self._streaks.follow(
-            record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, chosen), blind
-        )
+        streaks = Streaks(_SYMPTOM, chosen, params.absent_since, params.absent, due)
+        yield from streaks.suspicions(record, self.memory, lambda trace: self._judge(record, trace, chosen), blind)
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
         if not record.graphless_loss:
             return
-        table = record.params
-        slots = np.flatnonzero(table.learning if table.learning.any() else table.exists & table.optimized)
+        params = record.params
+        slots = np.flatnonzero(params.learning if params.learning.any() else params.exists & params.optimized)
         hint = record.untraceable or ALWAYS_HINT
         cause = Cause("no_graph", "the loss has no graph", "compute it from the model's output with torch operations")
-        if not table.learning.any():
+        if not params.learning.any():
             cause = Cause("no_graph", "no optimized parameter requires a gradient", "unfreeze what should learn")
         elif record.trace is None:
             cause = replace(cause, help=f"{cause.help}; {hint}")
@@ -102,31 +104,31 @@ class NoGrad(Check):
         yield Suspicion(slots, Confidence.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        table = record.params
+        params = record.params
         if kind == "idle_optimizer":
-            return table.trainable
-        return ((table.absent == 0) & (table.steps > 0) & (kind != "no_graph")) | table.updated_externally
+            return params.trainable
+        return ((params.absent == 0) & (params.steps > 0) & (kind != "no_graph")) | params.updated_externally
 
     def _judge(self, record: StepRecord, trace: Trace, chosen: Mask) -> Judge:
-        table, explain = record.params, explainer(trace)
+        params, explain = record.params, explainer(trace)
         found = {slot: explain(slot) for slot in np.flatnonzero(chosen).tolist()}
-        cut = table.mask([slot for slot, missing in found.items() if missing and missing.gap is Gap.CUT])
-        for _, slots in grouped(cut & ~table.had_any, lambda slot: getattr(found[slot], "where", None)):
+        cut = params.mask([slot for slot, missing in found.items() if missing and missing.gap is Gap.CUT])
+        for _, slots in grouped(cut & ~params.had_any, lambda slot: getattr(found[slot], "where", None)):
             if are_copies(record, slots.tolist()):
-                self._copies.update(slots.tolist())
+                self.memory.column("is_copy", False)[slots] = True
 
         def judge(slot: int) -> Verdict | None:
             if (missing := found[slot]) is None:
                 return None
-            if not table.is_none[slot] and (
+            if not params.is_none[slot] and (
                 missing.gap is Gap.WITHHELD or (missing.op and missing.op.in_custom_function)
             ):
                 return EXCUSED  # the graph does reach it, so the zeros are real
-            if slot in self._copies:
+            if self.memory.column("is_copy", False)[slot]:
                 return Verdict(Confidence.HARMLESS, _COPY)
-            cause, had = causes.of_missing(missing), bool(table.had_nonzero[slot])
+            cause, had = causes.of_missing(missing), bool(params.had_nonzero[slot])
             if missing.gap in (Gap.CUT, Gap.WITHHELD):
-                return Verdict(Confidence.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
+                return Verdict(Confidence.PROVEN, cause, proof_after(params, slot))
             if had and missing.gap is not Gap.NO_BACKWARD:
                 text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
                 return Verdict(Confidence.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
@@ -146,17 +148,17 @@ class NoGrad(Check):
             yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM + ", which DDP waits for", replace(cause, help=advice))
 
     def _idle_optimizers(self, record: StepRecord) -> Iterator[Suspicion]:
-        table = record.params
-        for history in record.histories:
-            if not history.idle or not len(slots := history.slots[~table.must_not_change[history.slots]]):
+        params = record.params
+        for optimizer in record.optimizers:
+            if not optimizer.idle or not len(slots := optimizer.slots[~params.must_not_change[optimizer.slots]]):
                 continue
-            if history.idle < 3:
+            if optimizer.idle < _IDLE_STEPS:
                 yield from look_again(slots, Need.AUDIT)
             cause = Cause(
                 "idle_optimizer",
-                f"{history.name} steps, but every parameter that it holds has `requires_grad=False`",
+                f"{optimizer.name} steps, but every parameter that it holds has `requires_grad=False`",
                 "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`",
             )
-            wasted = history.idle >= 3 and record.events is not None and record.events.fruitless
+            wasted = optimizer.idle >= _IDLE_STEPS and record.events is not None and record.events.fruitless
             confidence = Confidence.PROVEN if wasted else Confidence.UNPROVEN
-            yield Suspicion(slots, confidence, _SYMPTOM, cause, np.full(len(slots), history.idle))
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, np.full(len(slots), optimizer.idle))

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..analysis.nonfinite import Stage, first_nonfinite
+from ..analysis.operations import label_of
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import ALWAYS_HINT, NonFinite, Outcome, StepRecord
 from ..core.suspicion import Cause, Confidence, Suspicion
+from ..findings import Severity
 from .base import Check
 
 _SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
 _MOST_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
+"""A healthy scaler finds its scale within about five skipped steps."""
 
 
 class NonFiniteGrad(Check):
@@ -43,23 +47,22 @@ class NonFiniteGrad(Check):
     """
 
     name = "nonfinite_grad"
+    severity = Severity.ERROR
+    job = Job.HEALTH
+    uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES, Fact.NONFINITE_CAUSE})
     runs_on_nonfinite_weights = True
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
-        event, table = record.nonfinite, record.params
+        event = record.nonfinite
         if event is None or event.outcome is not Outcome.APPLIED:
             return
         if event.bad_weights is None or not event.bad_weights.any():
             yield Suspicion(np.flatnonzero(event.params), Confidence.PROVEN, _SYMPTOM, _origin(event))
-        elif not (event.bad_weights & table.settled(self.name)).any():
+        elif not (event.bad_weights & self.memory.settled).any():
             yield _bad_weights(record, event.bad_weights, "the last update, or a write since then,")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if (
-            record.changes
-            and record.changes.made_nonfinite.any()
-            and not any(history.weights_nonfinite for history in record.histories)
-        ):
+        if record.changes and record.changes.made_nonfinite.any() and not record.weights_nonfinite:
             yield _bad_weights(record, record.changes.made_nonfinite, "the optimizer's update")
         if (event := record.nonfinite) is None:
             return
@@ -68,23 +71,21 @@ class NonFiniteGrad(Check):
         if event.outcome is Outcome.CLEANED:
             cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
             yield Suspicion(slots, Confidence.HARMLESS, _SYMPTOM, cause)
-        elif event.outcome is Outcome.SKIPPED and (collapsed or event.history.skipped >= _MOST_SKIPS):
+        elif event.outcome is Outcome.SKIPPED and (collapsed or event.skipped >= _MOST_SKIPS):
             origin = first_nonfinite(record.trace, slots.tolist()) if record.trace else None
-            text = (
-                f"the gradient scaler has skipped {event.history.skipped} steps in a row, at a scale of {event.scale:g}"
-            )
+            text = f"the gradient scaler has skipped {event.skipped} steps in a row, at a scale of {event.scale:g}"
             advice = "no scale cures this: look for NaN in the forward pass, or use bf16"
             if origin:
-                cause = Cause("skipped", f"{text}; it starts in {origin.op.label}", advice, origin.op.where)
+                cause = Cause("skipped", f"{text}; it starts in {label_of(origin.op)}", advice, origin.op.where)
             else:
                 cause = Cause("skipped", text, f"{advice}; {ALWAYS_HINT}")
             yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         finite = record.params.nothing()
-        for history in record.histories:
-            finite[history.slots] = (
-                kind in ("skipped", "gradient") and not history.skipped and not history.weights_nonfinite
+        for optimizer in record.optimizers:
+            finite[optimizer.slots] = (
+                kind in ("skipped", "gradient") and not optimizer.skipped and not optimizer.weights_nonfinite
             )
         return finite
 
@@ -104,7 +105,7 @@ def _origin(event: NonFinite) -> Cause:
         hint = event.untraced_because or 'the trace did not show it; `GradWatch(explain="always")` may give the line'
         advice = f"look for a division, root, logarithm or softmax at the edge of its domain; {hint}"
         return Cause("gradient", "the forward or backward pass of this batch made a value that is not finite", advice)
-    label, value = origin.op.label, "NaN" if origin.nan else "an infinity"
+    label, value = label_of(origin.op), "NaN" if origin.nan else "an infinity"
     if origin.stage is Stage.UNSEEN:
         place = origin.op.where.user_location or origin.op.where.location
         text = (

@@ -4,12 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..core.arrays import NO_SLOTS
+from ..core.facts import Fact, Hidden
+from ..core.naming import listing
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Suspicion
-from .base import NO_SLOTS, Check
+from ..findings import Severity
+from .base import Check
 
 NOTHING_CHECKED = "nothing was checked"
 _SYMPTOM = "some checks cannot see this setup"
+_WITHOUT = {Fact.OUTSIDE_WRITES: "writes are seen only in `frozen` parameters", Fact.TRACE: "findings have no line"}
 _BY_HAND = Cause(
     "by_hand",
     "{subject} {gets|get} gradients and {changes|change}, but not through a `torch.optim.Optimizer` step",
@@ -47,21 +52,30 @@ class NotObserved(Check):
     """
 
     name = "not_observed"
+    severity = Severity.NOTE
+    job = None
+    uses = frozenset({Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES, Fact.UNUSED_GRADIENTS})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table = record.params
-        if record.hidden:
-            cause = Cause("hidden", record.hidden, "for every check, run a few steps in a single process, without that")
+        params = record.params
+        for hidden in record.hidden[:1]:
+            cause = Cause(hidden.kind, self._consequences(hidden), hidden.help)
             yield Suspicion(NO_SLOTS, Confidence.HARMLESS, _SYMPTOM, cause)
-        elif record.compiled:
-            text = "compiled code cannot be traced, so detached_loss is off and findings have no line"
-            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, _SYMPTOM, Cause("compiled", text, record.untraceable))
         if record.events and len(
-            slots := np.flatnonzero(table.updated_externally & record.events.received & (table.steps == 0))
+            slots := np.flatnonzero(params.updated_externally & record.events.received & (params.steps == 0))
         ):
             yield Suspicion(slots, Confidence.HARMLESS, "{subject} {is|are} trained out of sight", _BY_HAND)
-        if record.final and not (table.updated_externally | (table.last_step >= 0) | (table.owed_since >= 0)).any():
+        if record.final and not (params.updated_externally | (params.last_step >= 0) | (params.owed_since >= 0)).any():
             text = "no optimizer step and no gradient was seen in this fit"
             cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
-            if not any(history.skipped for history in record.histories):
+            if not any(optimizer.skipped for optimizer in record.optimizers):
                 yield Suspicion(NO_SLOTS, Confidence.HARMLESS, NOTHING_CHECKED, cause)
+
+    def _consequences(self, hidden: Hidden) -> str:
+        if Fact.GRADIENTS in hidden.facts:
+            return f"{hidden.reason}, so nothing is checked"
+        off = [check.name for check in self.enabled if check.needs & hidden.facts]
+        used = {fact for check in self.enabled for fact in check.uses & hidden.facts}
+        parts = [f"{listing(off, len(off))} {'is' if len(off) == 1 else 'are'} off"] if off else []
+        parts += [text for fact, text in _WITHOUT.items() if fact in used]
+        return f"{hidden.reason}, so {listing(parts)}" if parts else hidden.reason

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..findings import Severity
 from .base import Check, grouped, look_again
 from .excuses import are_copies
 
@@ -46,28 +48,27 @@ class NotOptimized(Check):
     """
 
     name = "not_optimized"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._copies: set[int] = set()
-        self._suspects = False
+    severity = Severity.ERROR
+    job = Job.CHANGE
+    needs = frozenset({Fact.UNUSED_GRADIENTS})
+    uses = frozenset({Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table, fed = record.params, record.params.nothing()
+        params, fed = record.params, record.params.nothing()
         if record.loose_gradient is not None:
             fed = record.loose_gradient & (record.events.received if record.events else True)
-        if (table.optimized | ~table.trainable).all() and not self._suspects:
+        if (params.optimized | ~params.trainable).all() and not self.memory.column("audits", 0).any():
             return
-        excused = self.recovered(record, "") | table.must_not_change
-        counts = self.tally(record, "audits", fed & ~excused, excused)
-        self._suspects = bool(counts.any())
+        excused = self.recovered(record, "") | params.must_not_change
+        counts = self.memory.tally("audits", fed & ~excused, excused)
+        is_copy = self.memory.column("is_copy", False)
         # A hand-written loop may step an optimizer that nobody has heard of yet, after a few batches.
         enough = 1 if record.final else 2 if record.automatic else 5
         yield from look_again(fed & (counts > 0) & (counts < enough), Need.AUDIT)
-        new = np.flatnonzero(fed & (counts == 1) & ~table.had_any).tolist()
-        if new and not any(slot in table.replaced_at for slot in new) and are_copies(record, new):
-            self._copies.update(new)
-        for (where, copy), slots in grouped(counts >= enough, lambda s: (table.replaced_at.get(s), s in self._copies)):
+        new = np.flatnonzero(fed & (counts == 1) & ~params.had_any).tolist()
+        if new and not any(slot in params.replaced_at for slot in new) and are_copies(record, new):
+            is_copy[new] = True
+        for (where, copy), slots in grouped(counts >= enough, lambda s: (params.replaced_at.get(s), bool(is_copy[s]))):
             if where:
                 text = "a new tensor was registered as {subject} after the optimizer was built"
                 advice = "change the values in place, or give the new tensor to the optimizer with `add_param_group`"
@@ -78,5 +79,5 @@ class NotOptimized(Check):
                 )
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        table = record.params
-        return table.optimized | ~table.trainable | table.updated_externally
+        params = record.params
+        return params.optimized | ~params.trainable | params.updated_externally

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.arrays import Ints, Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.statistics import reference_level
 from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
+from ..findings import Severity
 from .base import Check, grouped, look_again
 from .excuses import biases_of, too_small
 
 _PROOF = 5
+"""A warm-up or a decay may rest at a rate of zero for fewer steps than this."""
 _SPACING = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 _SYMPTOM = "{subject} {has|have} gradients but {does|do} not move"
 _NEVER_STEPPED = Cause("never_stepped", "{its|their} optimizer has never stepped", "call `step()` on that optimizer")
@@ -50,51 +53,55 @@ class NotUpdated(Check):
     """
 
     name = "not_updated"
+    severity = Severity.ERROR
+    job = Job.CHANGE
+    needs = frozenset({Fact.WEIGHT_CHANGES})
+    uses = frozenset({Fact.GRAD_EVENTS, Fact.UNUSED_GRADIENTS})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table = record.params
-        chosen = table.learning & ~table.updated_externally & ~table.must_not_change
+        params = record.params
+        chosen = params.learning & ~params.updated_externally & ~params.must_not_change
         still = self._count_standstills(record)
-        if not (still.any() or (np.maximum(table.resting_since, table.owed_since) >= 0).any()):
+        if not (still.any() or (np.maximum(params.resting_since, params.owed_since) >= 0).any()):
             return
-        yield from self._resting(record, chosen & table.had_nonzero & (table.resting_since >= 0), still)
-        yield from self._stuck(record, chosen & ~table.has_moved & (table.resting_since < 0) & (still > 0), still)
-        if len(slots := np.flatnonzero(chosen & (table.owed_since >= 0) & (table.last_step < 0))):
+        yield from self._resting(record, chosen & params.had_nonzero & (params.resting_since >= 0), still)
+        yield from self._stuck(record, chosen & ~params.has_moved & (params.resting_since < 0) & (still > 0), still)
+        if len(slots := np.flatnonzero(chosen & (params.owed_since >= 0) & (params.last_step < 0))):
             # In a plain loop that never steps, all backward passes fall within one step.
             endless = record.events is not None and record.events.passes >= SHORT_FIT and not record.events.used.any()
             confidence = Confidence.PROVEN if endless else Confidence.UNPROVEN
-            yield Suspicion(slots, confidence, _SYMPTOM, _NEVER_STEPPED, record.step - table.owed_since[slots])
+            yield Suspicion(slots, confidence, _SYMPTOM, _NEVER_STEPPED, record.step - params.owed_since[slots])
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        table = record.params
-        moved = record.changes.moved if record.changes else table.nothing()
-        by_kind = {"never_stepped": table.last_step >= 0, "zero_rate": table.resting_since < 0}
-        recovered: Mask = moved | table.updated_externally | ~table.trainable | by_kind.get(kind, False)
+        params = record.params
+        moved = record.changes.moved if record.changes else params.nothing()
+        by_kind = {"never_stepped": params.last_step >= 0, "zero_rate": params.resting_since < 0}
+        recovered: Mask = moved | params.updated_externally | ~params.trainable | by_kind.get(kind, False)
         return recovered
 
     def _count_standstills(self, record: StepRecord) -> Ints:
-        table, changes = record.params, record.changes
+        params, changes = record.params, record.changes
         if changes is None:
-            return self.tally(record, "audits", table.nothing(), table.nothing())
-        rate = table.column("rate_when_audited", np.nan)
-        warming_up = table.lr > rate
-        rate[changes.stepped] = table.lr[changes.stepped]
-        unmoved = changes.stepped & ~changes.moved & (table.absent == 0) & ~warming_up
-        table.column("weight_when_audited", np.nan)[changes.stepped] = changes.weight[changes.stepped]
-        return self.tally(record, "audits", unmoved, changes.moved | warming_up)
+            return self.memory.tally("audits", params.nothing(), params.nothing())
+        rate = self.memory.column("rate_when_audited", np.nan)
+        warming_up = params.lr > rate
+        rate[changes.stepped] = params.lr[changes.stepped]
+        unmoved = changes.stepped & ~changes.moved & (params.absent == 0) & ~warming_up
+        self.memory.column("weight_when_audited", np.nan)[changes.stepped] = changes.weight[changes.stepped]
+        return self.memory.tally("audits", unmoved, changes.moved | warming_up)
 
     def _resting(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
-        table = record.params
+        params = record.params
         if not chosen.any():
             return
-        rest = table.steps - table.resting_since
-        enough = np.maximum(_PROOF, np.minimum(self.patience, table.resting_since // 10))
+        rest = params.steps - params.resting_since
+        enough = np.maximum(_PROOF, np.minimum(self.memory.patience, params.resting_since // 10))
         if (early := chosen & (rest < enough)).any():
             yield from look_again(early, Need.AUDIT, int((enough - rest)[early].min()))
         yield from look_again(chosen & ~early & (still == 0) & (not record.audited), Need.AUDIT)
-        others_move = bool((table.learning & (table.resting_since < 0)).any())
+        others_move = bool((params.learning & (params.resting_since < 0)).any())
         for (scheduled, fell), slots in grouped(
-            chosen & ~early & (still > 0), lambda s: (table.scheduled[s], table.has_moved[s])
+            chosen & ~early & (still > 0), lambda s: (params.scheduled[s], params.has_moved[s])
         ):
             text = f"the learning rate has been 0 for {rest[slots].min()} steps"
             advice = "set a learning rate above 0, or freeze {subject} with `requires_grad_(False)`"
@@ -105,26 +112,26 @@ class NotUpdated(Check):
             yield Suspicion(slots, confidence, _SYMPTOM, Cause("zero_rate", text, advice), rest[slots])
 
     def _stuck(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
-        table = record.params
+        params = record.params
         if not chosen.any():
             return
-        faint = chosen & (table.log10_rms < reference_level(table.log10_rms[table.learning]) - 3)
-        chosen = chosen & ~too_small(table) & ~biases_of(table, faint, table.has_moved)
+        faint = chosen & (params.log10_rms < reference_level(params.log10_rms[params.learning]) - 3)
+        chosen = chosen & ~too_small(params) & ~biases_of(params, faint, params.has_moved)
         yield from look_again(chosen & (still < _PROOF), Need.AUDIT)
-        weight_rms = table.column("weight_when_audited", np.nan) / np.sqrt(np.maximum(table.size, 1))
-        update = table.lr * np.minimum(1, 10**table.log10_rms)  # Adam's or SGD's, whichever is smaller
+        weight_rms = self.memory.column("weight_when_audited", np.nan) / np.sqrt(np.maximum(params.size, 1))
+        update = params.lr * np.minimum(1, 10**params.log10_rms)  # Adam's or SGD's, whichever is smaller
 
         def rounding_dtype(slot: int) -> str:
-            dtype = table.dtypes[slot]
+            dtype = params.dtypes[slot]
             too_large = update[slot] >= _SPACING.get(dtype, 0) * weight_rms[slot]
-            return dtype if table.lr[slot] > 0 and not too_large else ""
+            return dtype if params.lr[slot] > 0 and not too_large else ""
 
         for dtype, slots in grouped(chosen & (still >= _PROOF), rounding_dtype):
-            text = f"the update rounds away in {dtype}, at a learning rate of {table.lr[slots].max():.1e}"
+            text = f"the update rounds away in {dtype}, at a learning rate of {params.lr[slots].max():.1e}"
             advice = (
                 "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
             )
             cause = Cause("rounding", text, advice) if dtype else _UNEXPLAINED
             yield Suspicion(
-                slots, Confidence.PROVEN if dtype else Confidence.UNPROVEN, _SYMPTOM, cause, table.steps[slots]
+                slots, Confidence.PROVEN if dtype else Confidence.UNPROVEN, _SYMPTOM, cause, params.steps[slots]
             )

@@ -3,85 +3,79 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ..analysis.operations import label_of
+from ..core.memory import Memory
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
 from ..core.trace import Source, Write
 from .base import grouped, look_again, with_hint
-from .streaks import EXCUSED, Verdict
 
 _MOST_UNTRACED = 6
+"""A write that so many traces have missed is out of their sight."""
+_HABIT = 3
+_MUCH_OF_THE_WEIGHT, _MANY_UPDATES = 0.3, 10
+"""A write that is larger than both is no constraint, which only trims what an update has done."""
 _SYMPTOM = "{subject} {is|are} changed outside the optimizer's step"
 _KEEP_IT = "write to a copy instead; if the change is meant, register a buffer in place of a parameter"
 
 
-@dataclass
-class _Sightings:
-    count: int = 0
-    step: int = -1
-    period: int = 1
-    harmful: int = 0
-    """How many of them took back an update or changed much of the weight."""
-    verdict: Verdict | None = None
+def outside_writes(record: StepRecord, memory: Memory) -> Iterator[Suspicion]:
+    params, changes, dismissed = record.params, record.changes, memory.dismissed
+    written = changes.written.copy() if changes else params.nothing()
+    if record.touched is not None:  # a version counter also moves when the values do not
+        written |= record.touched & ~(changes.compared & changes.stepped if changes else params.nothing())
+    if record.trace:
+        written[[slot for slot, writes in record.trace.writes.items() if any(w.onto_itself for w in writes)]] = True
+    if not written.any():
+        return
+    written &= params.exists & ~params.writes_hidden & (~params.is_buffer | params.must_not_change)
+    if record.batches <= 1:  # initialisation from the first batch
+        written &= ~params.learning | params.must_not_change
+    if changes:
+        dismissed |= changes.follows & ~params.learning & ~params.must_not_change
+    dismissed |= written & memory.settled
+
+    for (verdict, wait), slots in grouped(written & ~dismissed, lambda slot: _assess(record, memory, slot)):
+        if wait:
+            need = Need.AUDIT if record.untraceable else Need.TRACE
+            yield from look_again(slots, need)
+            yield from look_again(slots, need, wait, at_epoch_end=record.starts_epoch)
+        else:
+            dismissed[slots] = verdict.confidence is not Confidence.UNPROVEN
+        yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, np.full(len(slots), record.batches))
 
 
-class OutsideWrites:
-    def __init__(self) -> None:
-        self._seen: dict[int, _Sightings] = {}
+def _assess(record: StepRecord, memory: Memory, slot: int) -> tuple[Verdict, int]:
+    """The verdict so far, and in how many steps to look again, or 0 if it is final."""
+    params, changes = record.params, record.changes
+    seen = memory.see("write", slot, record.step)
+    # How many of the writes took back an update, or changed much of the weight.
+    harmful = seen.details["harmful"] = seen.details.get("harmful", 0) + int(_is_harmful(record, slot))
+    really_written = changes is not None and bool(changes.written[slot])
+    if writes := record.trace.writes.get(slot) if record.trace else None:
+        seen.verdict = _judge(record, slot, writes, seen.count, harmful)
+    elif seen.verdict is None:
+        if record.untraceable or seen.count >= _MOST_UNTRACED:
+            return _blind(record, slot, seen.count, harmful), seen.gap if seen.count < _HABIT else 0
+        if params.must_not_change[slot] and really_written and seen.gap > 1:
+            return _blind(record, slot, seen.count, harmful), 0
+        return _blind(record, slot, 1, 0) if really_written and not params.learning[slot] else EXCUSED, seen.gap
+    if seen.count < seen.verdict.after:
+        return replace(seen.verdict, confidence=Confidence.HARMLESS) if record.starts_epoch else EXCUSED, seen.gap
+    return seen.verdict, 0
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table, changes = record.params, record.changes
-        written = changes.written.copy() if changes else table.nothing()
-        if record.touched is not None:  # a version counter also moves when the values do not
-            written |= record.touched & ~(changes.compared & changes.stepped if changes else table.nothing())
-        if record.trace:
-            written[[slot for slot, writes in record.trace.writes.items() if any(w.onto_itself for w in writes)]] = True
-        if not written.any():
-            return
-        written &= table.exists & ~table.write_known & (~table.is_buffer | table.must_not_change)
-        if record.batches <= 1:  # initialisation from the first batch
-            written &= ~table.learning | table.must_not_change
-        if changes:
-            table.write_known |= changes.follows & ~table.learning & ~table.must_not_change
-        written &= ~table.write_known
-        table.write_known |= written & table.settled("unexpected_change")
 
-        for (verdict, wait), slots in grouped(written & ~table.write_known, lambda slot: self._assess(record, slot)):
-            if wait:
-                need = Need.AUDIT if record.untraceable else Need.TRACE
-                yield from look_again(slots, need)
-                yield from look_again(slots, need, wait, at_epoch_end=record.starts_epoch)
-            else:
-                table.write_known[slots] = verdict.confidence is not Confidence.UNPROVEN
-            lasted = np.full(len(slots), record.batches)
-            yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, lasted)
-
-    def _assess(self, record: StepRecord, slot: int) -> tuple[Verdict, int]:
-        """The verdict so far, and in how many steps to look again, or 0 if it is final."""
-        table, changes = record.params, record.changes
-        seen = self._seen.setdefault(slot, _Sightings())
-        seen.period = record.step - seen.step if seen.count else 1
-        seen.count, seen.step = seen.count + 1, record.step
-        if changes:
-            drastic = changes.drift[slot] > max(0.3 * changes.weight[slot], 10 * changes.update[slot])
-            seen.harmful += bool((changes.undone[slot] and not changes.pinned[slot]) or drastic)
-        if writes := record.trace.writes.get(slot) if record.trace else None:
-            seen.verdict = _judge(record, slot, writes, seen)
-        elif seen.verdict is None:
-            if record.untraceable or seen.count >= _MOST_UNTRACED:
-                return _blind(record, slot, seen), seen.period * (seen.count < 3)
-            if table.must_not_change[slot] and changes and changes.written[slot] and seen.period > 1:
-                return _blind(record, slot, seen), 0
-            once = not table.learning[slot] and changes is not None and bool(changes.written[slot])
-            return _blind(record, slot, _Sightings(1)) if once else EXCUSED, seen.period
-        if seen.count < seen.verdict.after:
-            return replace(
-                seen.verdict, confidence=Confidence.HARMLESS
-            ) if record.starts_epoch else EXCUSED, seen.period
-        return seen.verdict, 0
+def _is_harmful(record: StepRecord, slot: int) -> bool:
+    if (changes := record.changes) is None:
+        return False
+    drastic = changes.drift[slot] > max(
+        _MUCH_OF_THE_WEIGHT * changes.weight[slot], _MANY_UPDATES * changes.update[slot]
+    )
+    return bool(drastic or (changes.undone[slot] and not changes.pinned[slot]))
 
 
 def _phase(record: StepRecord, slot: int) -> str:
@@ -92,33 +86,33 @@ def _phase(record: StepRecord, slot: int) -> str:
     return "between two epochs" if record.starts_epoch else "between two batches"
 
 
-def _blind(record: StepRecord, slot: int, seen: _Sightings) -> Verdict:
+def _blind(record: StepRecord, slot: int, count: int, harmful: int) -> Verdict:
     """Judge by the values alone."""
-    table = record.params
+    params = record.params
     advice = with_hint("look for in-place operations, `.data` and `load_state_dict`", record)
     cause = Cause("written", f"something writes to {{subject}} {_phase(record, slot)}", advice)
-    if table.must_not_change[slot] and record.changes and record.changes.written[slot]:
+    if params.must_not_change[slot] and record.changes and record.changes.written[slot]:
         return Verdict(Confidence.PROVEN, cause)
-    if table.learning[slot]:
-        return Verdict(Confidence.PROVEN, cause) if seen.harmful >= 2 else EXCUSED
-    if table.trainable[slot] or record.changes is None or not record.changes.written[slot]:
+    if params.learning[slot]:
+        return Verdict(Confidence.PROVEN, cause) if harmful >= 2 else EXCUSED
+    if params.trainable[slot] or record.changes is None or not record.changes.written[slot]:
         return EXCUSED
-    return Verdict(Confidence.UNPROVEN if seen.count >= 3 and table.size[slot] > 1 else Confidence.HARMLESS, cause)
+    return Verdict(Confidence.UNPROVEN if count >= _HABIT and params.size[slot] > 1 else Confidence.HARMLESS, cause)
 
 
-def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings) -> Verdict:
-    table, changes = record.params, record.changes
+def _judge(record: StepRecord, slot: int, writes: list[Write], count: int, harmful: int) -> Verdict:
+    params, changes = record.params, record.changes
     own = [write for write in writes if write.op.where.location]
     phase = _phase(record, slot)
 
     def fault(
         write: Write, text: str, advice: str, confidence: Confidence = Confidence.PROVEN, after: int = 0
     ) -> Verdict:
-        label = "an assignment to `.data`" if write.op.name == "data=" else write.op.label
+        label = "an assignment to `.data`" if write.op.name == "data=" else label_of(write.op)
         label = "`load_state_dict`" if write.op.where.via == "load_state_dict" else label
         return Verdict(confidence, Cause("written", f"{label} {text}", advice, write.op.where), after)
 
-    if table.must_not_change[slot]:
+    if params.must_not_change[slot]:
         return fault(writes[-1], f"writes to {{subject}} {phase}, although `frozen` lists {{it|them}}", _KEEP_IT)
     if not own:  # Lightning's own callbacks
         return EXCUSED
@@ -126,10 +120,10 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
     for write in own:
         sources |= Source(write.op.sources)
     origin = own[-1].op.origin
-    if not table.learning[slot] or table.updated_externally[slot]:
+    if not params.learning[slot] or params.updated_externally[slot]:
         from_others = sources & (Source.LEARNED | Source.OUTSIDE | Source.GRADIENT) or origin is None or origin - {slot}
         accidental = next((write for write in own if write.hidden or not write.guarded), None)
-        if table.trainable[slot] or table.size[slot] <= 1:
+        if params.trainable[slot] or params.size[slot] <= 1:
             return EXCUSED
         if accidental or not from_others:
             return fault(accidental or own[-1], f"changes {{subject}} in place {phase}, although frozen", _KEEP_IT)
@@ -153,8 +147,6 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], seen: _Sightings)
             after=2 if informed else 0,
         )
     constraint = sources & (Source.BOUND | Source.OUTSIDE) or not own[-1].whole or own[-1].hidden
-    if seen.harmful >= 2 and not constraint:
+    if harmful >= 2 and not constraint:
         return fault(own[-1], f"rewrites {{subject}} {phase}, which undoes the optimizer's work", advice)
-    return (
-        Verdict(Confidence.PENDING, after=seen.count + 1) if seen.harmful == seen.count and not constraint else EXCUSED
-    )
+    return Verdict(Confidence.PENDING, after=count + 1) if harmful == count and not constraint else EXCUSED

@@ -1,11 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Suspicion
-from ..core.where import Where
+from ..findings import Severity
 from .base import Check, grouped
 
 _UNREDUCED = Cause(
@@ -45,16 +47,17 @@ class RankMismatch(Check):
     """
 
     name = "rank_mismatch"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._writers: dict[int, Where] = {}
+    severity = Severity.ERROR
+    job = Job.CHANGE
+    needs = frozenset({Fact.RANK_DIFFERENCES})
+    uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
+    support: ClassVar = dict.fromkeys(("One device", "bf16-mixed", "GradScaler", "Compiled"), "-")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.unreduced is None:
             return
         for slot, writes in record.trace.writes.items() if record.trace else ():
-            self._writers[slot] = writes[-1].op.where
+            self.memory.see("write", slot, record.step).where = writes[-1].op.where
         if record.mismatch is None:
             return
         unreduced = record.unreduced & record.params.learning & record.params.had_nonzero
@@ -62,8 +65,8 @@ class RankMismatch(Check):
         def cause(slot: int) -> Cause:
             if unreduced[slot]:
                 return _UNREDUCED
-            if slot in self._writers:
-                return Cause("written", "each rank writes values of its own to {subject}", _ADVICE, self._writers[slot])
+            if written := self.memory.sightings["write"].get(slot):
+                return Cause("written", "each rank writes values of its own to {subject}", _ADVICE, written.where)
             return _UNKNOWN
 
         for found, slots in grouped(record.mismatch, cause):

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..findings import Severity
 from .base import Check, look_again
 
 _PILED = Cause(
@@ -44,12 +46,15 @@ class StaleGrad(Check):
     """
 
     name = "stale_grad"
+    severity = Severity.ERROR
+    job = Job.HEALTH
+    needs = frozenset({Fact.GRAD_EVENTS})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (events := record.events) is None:
             return
         stale = (events.piled | events.leftover) & record.params.learning
-        counts = self.tally(record, "steps", stale, events.used)
+        counts = self.memory.tally("steps", stale, events.used)
         if not counts.any():
             return
         yield from look_again(counts == 1, Need.AUDIT)

@@ -5,68 +5,70 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..core.arrays import Ints, Mask
+from ..core.memory import Memory, Sighting
+from ..core.params import Params
 from ..core.record import StepRecord
-from ..core.suspicion import UNKNOWN, Cause, Confidence, Need, Suspicion
+from ..core.suspicion import EXCUSED, UNKNOWN, Cause, Confidence, Need, Suspicion, Verdict
 from ..core.trace import Trace
 from .base import grouped
 
+Judge = Callable[[int], Verdict | None]
 _RETRACE_FACTOR = 4
+"""A streak is traced again once it is this many times as long, so a lasting one costs few traces."""
 _WORTH_A_NOTE = 5
 
 
 @dataclass(frozen=True)
-class Verdict:
-    confidence: Confidence
-    cause: Cause = UNKNOWN
-    after: int = 0
-    """The length of streak that a trace must have seen before the standing holds."""
-
-
-EXCUSED = Verdict(Confidence.PENDING)
-Judge = Callable[[int], Verdict | None]
-
-
 class Streaks:
-    def __init__(self, symptom: str) -> None:
-        self._symptom = symptom
-        self._known: dict[int, tuple[int, int, Verdict]] = {}
-        """For each parameter: the streak, its length when it was traced, and the verdict."""
+    """The parameters that show a symptom at present."""
 
-    def follow(
-        self,
-        record: StepRecord,
-        chosen: Mask,
-        since: Ints,
-        lasted: Ints,
-        due: Mask,
-        judge_with: Callable[[Trace], Judge],
-        blind: Callable[[int], Verdict],
+    symptom: str
+    chosen: Mask
+    since: Ints
+    """Tells one streak of a parameter from the next."""
+    lasted: Ints
+    due: Mask
+    """Long enough to be worth a trace."""
+
+    def suspicions(
+        self, record: StepRecord, memory: Memory, judge_with: Callable[[Trace], Judge], blind: Callable[[int], Verdict]
     ) -> Iterator[Suspicion]:
-        """`due` marks the streaks that are worth a trace. `blind` judges where a trace cannot."""
-        trace, table = record.trace, record.params
-        judge = judge_with(trace) if trace and chosen.any() else None
-        last_chance = record.final or bool(record.untraceable)
-
-        def assess(slot: int) -> tuple[Confidence, Cause, int, bool]:
-            length = int(lasted[slot])
-            if trace and judge and slot in trace.pass_of:
-                self._known[slot] = int(since[slot]), length, judge(slot) or blind(slot)
-            streak, traced_at, verdict = self._known.get(slot, (None, 0, EXCUSED))
-            never_any = not table.had_any[slot]
-            if streak != since[slot]:
-                if not last_chance:
-                    return Confidence.PENDING, UNKNOWN, int(due[slot]), False
-                verdict, traced_at = blind(slot) if due[slot] or never_any else EXCUSED, length
-            confidence, wait = verdict.confidence, int(length >= _RETRACE_FACTOR * traced_at)
-            if traced_at < verdict.after:
-                confidence, wait = Confidence.UNPROVEN, max(1, verdict.after - length)
-                if not never_any and not last_chance:
-                    confidence = Confidence.PENDING
-            elif confidence is Confidence.HARMLESS and length < _WORTH_A_NOTE:
-                confidence = Confidence.PENDING
-            return confidence, verdict.cause, wait * (not last_chance), never_any
-
-        for (confidence, cause, wait, never_any), slots in grouped(chosen, assess):
+        """`blind` judges where a trace cannot."""
+        trace, traced = record.trace, memory.sightings["streak"]
+        if trace and self.chosen.any():
+            judge = judge_with(trace)
+            for slot in filter(trace.pass_of.__contains__, np.flatnonzero(self.chosen).tolist()):
+                verdict = judge(slot) or blind(slot)
+                traced[slot] = Sighting(count=int(self.lasted[slot]), first=int(self.since[slot]), verdict=verdict)
+        groups = grouped(self.chosen, lambda slot: self._assess(record, slot, traced.get(slot), blind))
+        for (confidence, cause, wait, never_any), slots in groups:
             need = Need.TRACE if wait and confidence is not Confidence.PROVEN else Need.NOTHING
-            yield Suspicion(slots, confidence, self._symptom, cause, lasted[slots], never_any, need=need, wait=wait)
+            yield Suspicion(slots, confidence, self.symptom, cause, self.lasted[slots], never_any, need=need, wait=wait)
+
+    def _assess(
+        self, record: StepRecord, slot: int, traced: Sighting | None, blind: Callable[[int], Verdict]
+    ) -> tuple[Confidence, Cause, int, bool]:
+        """Also in how many steps to trace again, or 0, and whether the parameter has never had a gradient."""
+        length, never_any = int(self.lasted[slot]), not record.params.had_any[slot]
+        last_chance = record.final or bool(record.untraceable)
+        if traced and traced.verdict and traced.first == self.since[slot]:
+            verdict, traced_at = traced.verdict, traced.count
+        elif last_chance:
+            verdict, traced_at = blind(slot) if self.due[slot] or never_any else EXCUSED, length
+        else:
+            return Confidence.PENDING, UNKNOWN, 1 if self.due[slot] else 0, False
+        confidence, wait = verdict.confidence, 1 if length >= _RETRACE_FACTOR * traced_at else 0
+        if traced_at < verdict.after:
+            confidence = Confidence.UNPROVEN if never_any or last_chance else Confidence.PENDING
+            wait = max(1, verdict.after - length)
+        elif confidence is Confidence.HARMLESS and length < _WORTH_A_NOTE:
+            confidence = Confidence.PENDING
+        return confidence, verdict.cause, 0 if last_chance else wait, never_any
+
+
+def proof_after(params: Params, slot: int) -> int:
+    """How long an absence with a known cause must last. A gradient that has come before may be one that is rare."""
+    return max(_WORTH_A_NOTE, 2 * int(params.longest_gap[slot]) + 1) if params.had_nonzero[slot] else 2

@@ -1,17 +1,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 
 from ..core.arrays import Mask
+from ..core.changes import WeightChanges
+from ..core.facts import Fact, Job
 from ..core.naming import owner
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
 from ..core.where import NOWHERE, Where
-from ..observe.collectors.weight_changes import WeightChanges
+from ..findings import Severity
 from .base import Check, grouped, look_again, with_hint
-from .outside_writes import OutsideWrites
+from .outside_writes import outside_writes
 
 _FROZEN = "{subject} {is|are} frozen but {changes|change}"
 _TWICE = "{subject} {is|are} stepped twice on the same gradient"
@@ -51,17 +54,18 @@ class UnexpectedChange(Check):
     """
 
     name = "unexpected_change"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._writes = OutsideWrites()
+    severity = Severity.ERROR
+    job = Job.CHANGE
+    needs = frozenset({Fact.WEIGHT_CHANGES})
+    uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.OUTSIDE_WRITES})
+    support: ClassVar = dict.fromkeys(("FSDP", "ZeRO 1-3"), "for `frozen`")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         yield from self._stepped_twice(record)
         if record.changes:
             yield from self._moved_by_a_step(record, record.changes)
             yield from self._statistics(record, record.changes)
-        yield from self._writes.inspect(record)
+        yield from outside_writes(record, self.memory)
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
         if record.changes and kind == "momentum":
@@ -73,9 +77,9 @@ class UnexpectedChange(Check):
     def _stepped_twice(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.listed_twice:
             cause = Cause("listed_twice", "the optimizer's list holds {it|them} twice", "pass each parameter once")
-            yield Suspicion(np.array(record.listed_twice), Confidence.PROVEN, _TWICE, cause)
+            yield Suspicion(np.array(record.listed_twice, np.int64), Confidence.PROVEN, _TWICE, cause)
         if record.events:
-            counts = self.tally(record, "twice", record.events.twice, record.events.used)
+            counts = self.memory.tally("twice", record.events.twice, record.events.used)
             yield from look_again(counts == 1, Need.AUDIT)
             if len(slots := np.flatnonzero(record.events.twice & (counts >= 2))):
                 text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
@@ -85,14 +89,14 @@ class UnexpectedChange(Check):
                 yield Suspicion(slots, Confidence.PROVEN, _TWICE, cause)
 
     def _moved_by_a_step(self, record: StepRecord, changes: WeightChanges) -> Iterator[Suspicion]:
-        table, trace = record.params, record.trace
-        if not (changes.moved_while_frozen | table.dropped | table.must_not_change).any():
+        params, trace = record.params, record.trace
+        if not (changes.moved_while_frozen | params.dropped | params.must_not_change).any():
             return
         if changes.shares_with:
             slot, other = next(iter(changes.shares_with.items()))
-            text = f"{table.names[slot]} shares its storage with {table.names[other]}, which the optimizer updates"
+            text = f"{params.names[slot]} shares its storage with {params.names[other]}, which the optimizer updates"
             cause = Cause(
-                "shared", text, "copy with `.clone()` or `copy.deepcopy`", table.replaced_at.get(slot, NOWHERE)
+                "shared", text, "copy with `.clone()` or `copy.deepcopy`", params.replaced_at.get(slot, NOWHERE)
             )
             yield Suspicion(
                 np.array(list(changes.shares_with)),
@@ -100,10 +104,10 @@ class UnexpectedChange(Check):
                 "{subject} {moves|move} with other parameters",
                 cause,
             )
-        moved = changes.stepped & changes.moved & ~table.mask(list(changes.shares_with))
-        silenced = moved & table.dropped & ~table.is_none & (table.absent >= 3)
-        moved_by_momentum = (moved & ~table.trainable) | silenced
-        yield from look_again(table.dropped & ~table.is_none & (table.absent > 0) & (table.absent < 3), Need.AUDIT)
+        moved = changes.stepped & changes.moved & ~params.mask(list(changes.shares_with))
+        silenced = moved & params.dropped & ~params.is_none & (params.absent >= 3)
+        moved_by_momentum = (moved & ~params.trainable) | silenced
+        yield from look_again(params.dropped & ~params.is_none & (params.absent > 0) & (params.absent < 3), Need.AUDIT)
 
         def line(slot: int) -> Where:
             fills = (clear.where for clear in (trace.clears.get(slot, []) if trace else []) if clear.zero_fill)
@@ -119,7 +123,7 @@ class UnexpectedChange(Check):
                 yield Suspicion(
                     slots, Confidence.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where)
                 )
-        forbidden = table.must_not_change & (
+        forbidden = params.must_not_change & (
             (moved & ~moved_by_momentum) | (changes.moved_while_frozen & ~changes.stepped)
         )
         if forbidden.any():
@@ -130,16 +134,18 @@ class UnexpectedChange(Check):
             )
 
     def _statistics(self, record: StepRecord, changes: WeightChanges) -> Iterator[Suspicion]:
-        table = record.params
-        written = np.flatnonzero(changes.written & table.is_buffer).tolist()
+        params = record.params
+        written = np.flatnonzero(changes.written & params.is_buffer).tolist()
         if not written:
             return
-        running = {owner(table.names[slot]) for slot in written if table.names[slot].endswith("running_mean")}
-        learning = {owner(table.names[slot]) for slot in np.flatnonzero(table.trainable)}
-        moving = table.mask([slot for slot in written if owner(table.names[slot]) in running])
+        running = {owner(params.names[slot]) for slot in written if params.names[slot].endswith("running_mean")}
+        learning = {owner(params.names[slot]) for slot in np.flatnonzero(params.trainable)}
+        moving = params.mask([slot for slot in written if owner(params.names[slot]) in running])
         symptom = "the running statistics {subject} {changes|change} although {its|their} layer is frozen"
-        if len(slots := np.flatnonzero(moving & table.must_not_change)):
+        if len(slots := np.flatnonzero(moving & params.must_not_change)):
             yield Suspicion(slots, Confidence.PROVEN, symptom, _STATISTICS)
-        unlisted = [s for s in np.flatnonzero(moving & ~table.must_not_change) if owner(table.names[s]) not in learning]
+        unlisted = [
+            s for s in np.flatnonzero(moving & ~params.must_not_change) if owner(params.names[s]) not in learning
+        ]
         if unlisted:
             yield Suspicion(np.array(unlisted), Confidence.HARMLESS, symptom, _STATISTICS)

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
-from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
-from ..observe.collectors.unregistered import UnregisteredTensor
-from .base import NO_SLOTS, Check
+from ..core.arrays import NO_SLOTS
+from ..core.facts import Fact, Job
+from ..core.record import StepRecord, UnregisteredTensor
+from ..core.suspicion import UNTIL_THE_END, Cause, Confidence, Need, Suspicion
+from ..findings import Severity
+from .base import Check
 
 _SYMPTOM = "{subject} {is|are} missing from `parameters()`"
+_MOST_SECOND_LOOKS = 4
 _HELD = Cause(
     "held",
     "a plain attribute or container holds {it|them}, so the optimizer and the checkpoint never see {it|them}",
@@ -57,58 +60,49 @@ class Unregistered(Check):
     """
 
     name = "unregistered"
-    rests_on_traces = True
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._unregistered: list[UnregisteredTensor] = []
-        self._fresh: Counter[object] = Counter()
-        self._second_looks = 0
+    severity = Severity.ERROR
+    job = Job.CHANGE
+    needs = frozenset({Fact.UNREGISTERED})
+    uses = frozenset({Fact.TRACE})
+    names_lie_outside_the_model = True
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if record.unregistered is not None:
-            self._unregistered = [
-                tensor_found
-                for tensor_found in record.unregistered
-                if not tensor_found.handled or tensor_found.optimized
-            ]
-            if record.trace is None:  # only a trace shows that the gradient of an input is being taken
-                self._unregistered = [tensor_found for tensor_found in self._unregistered if tensor_found.is_parameter]
-            self._fresh.update({tensor_found.born_at for tensor_found in self._unregistered if _is_fresh(tensor_found)})
-        elif not record.final:
-            return
-        groups: defaultdict[tuple[Confidence, Cause], list[str]] = defaultdict(list)
+        tensors = [tensor for tensor in record.unregistered or () if not tensor.handled or tensor.optimized]
+        if record.trace is None:  # only a trace shows that the gradient of an input is being taken
+            tensors = [tensor for tensor in tensors if tensor.is_parameter]
+        birthplaces = {str(tensor.born_at.location) for tensor in tensors if _is_fresh(tensor)}
+        births = {place: self.memory.see("birth", place, record.step).count for place in birthplaces}
+        groups: defaultdict[tuple[Confidence, Cause, int], list[str]] = defaultdict(list)
         doubtful = False
-        for tensor_found in self._unregistered:
-            if _is_fresh(tensor_found) and self._fresh[tensor_found.born_at] >= 2:
+        for tensor in tensors:
+            if _is_fresh(tensor) and births[str(tensor.born_at.location)] >= 2:
                 text = "the layer is built anew on every step, so it never keeps what it learns"
-                cause = Cause("rebuilt", text, "build it once, in `__init__`", tensor_found.born_at)
-                groups[Confidence.PROVEN, cause] += [tensor_found.path] * bool(tensor_found.path)
-            elif tensor_found.path and (tensor_found.seen_before or (record.final and tensor_found.is_parameter)):
-                if tensor_found.optimized or (tensor_found.in_eval_mode and not tensor_found.changed):
-                    groups[Confidence.HARMLESS, _UNSAVED if tensor_found.optimized else _FIXED].append(
-                        tensor_found.path
-                    )
-                elif not tensor_found.changed:
-                    groups[Confidence.PROVEN, _COPIED if tensor_found.through_copy else _HELD].append(tensor_found.path)
-            else:
-                doubtful |= (
-                    not tensor_found.seen_before
-                    and not tensor_found.optimized
-                    and (tensor_found.is_parameter or bool(tensor_found.path))
-                )
-        for (confidence, cause), names in groups.items():
+                cause = Cause("rebuilt", text, "build it once, in `__init__`", tensor.born_at)
+                groups[Confidence.PROVEN, cause, 0] += [tensor.path] if tensor.path else []
+                continue
+            doubtful |= not tensor.seen_before and not tensor.optimized and (tensor.is_parameter or bool(tensor.path))
+            if tensor.path and (tensor.seen_before or tensor.is_parameter) and (verdict := _judge(tensor)):
+                groups[(*verdict, 0 if tensor.seen_before else UNTIL_THE_END)].append(tensor.path)
+        for (confidence, cause, after), names in groups.items():
             symptom = _SYMPTOM if names else "parameters that are made during the step are missing from `parameters()`"
-            yield Suspicion(NO_SLOTS, confidence, symptom, cause, names=tuple(names))
-        if doubtful and self._second_looks < 4:
-            self._second_looks += 1
+            yield Suspicion(NO_SLOTS, confidence, symptom, cause, names=tuple(names), after=after)
+        if doubtful and self.memory.see("second look", "", record.step).count <= _MOST_SECOND_LOOKS:
             yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
 
+    def would_have_seen(self, record: StepRecord) -> bool:
+        return record.unregistered is not None and (record.trace is None or bool(record.trace.passes))
 
-def _is_fresh(tensor_found: UnregisteredTensor) -> bool:
-    made_in_step = tensor_found.born_at.location is not None or not tensor_found.path
-    return (
-        tensor_found.is_parameter
-        and made_in_step
-        and not (tensor_found.seen_before or tensor_found.optimized or tensor_found.in_eval_mode)
-    )
+
+def _judge(tensor: UnregisteredTensor) -> tuple[Confidence, Cause] | None:
+    if tensor.optimized:
+        return Confidence.HARMLESS, _UNSAVED
+    if tensor.changed:  # the user's own code trains it
+        return None
+    if tensor.in_eval_mode:
+        return Confidence.HARMLESS, _FIXED
+    return Confidence.PROVEN, _COPIED if tensor.through_copy else _HELD
+
+
+def _is_fresh(tensor: UnregisteredTensor) -> bool:
+    made_in_step = tensor.born_at.location is not None or not tensor.path
+    return tensor.is_parameter and made_in_step and not (tensor.seen_before or tensor.optimized or tensor.in_eval_mode)

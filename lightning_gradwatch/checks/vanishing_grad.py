@@ -2,22 +2,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from ..analysis.noise import rounding_noise
+from ..analysis.operations import label_of
 from ..analysis.paths import added_to_layer, biggest_change, small_factors
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
 from ..core.statistics import reference_level
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
 from ..core.trace import Trace
+from ..findings import Severity
 from .base import Check, grouped, look_again, with_hint
 from .excuses import biases_of, too_small
-from .streaks import EXCUSED, Judge, Streaks, Verdict
+from .streaks import Judge, Streaks
 
 _HOPELESS = -12
 """Below this level, a gradient that rises is still far from any use."""
+_LONG_ABSENT = 5
+"""A gradient that has been zero for this many steps is for `zero_grad` to judge."""
 _ADVICE = "keep activations out of their flat ranges, shorten the path to the loss, or add normalisation or skips"
 
 
@@ -45,43 +51,46 @@ class VanishingGrad(Check):
     """
 
     name = "vanishing_grad"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._streaks = Streaks("{subject} {has|have} a vanishing gradient")
+    severity = Severity.WARNING
+    job = Job.HEALTH
+    uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
+    support: ClassVar = {"GradScaler": "as `zero_grad`"}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         yield from self._noise(record)
-        table = record.params
-        tiny = too_small(table)
+        params, tiny_since = record.params, self.memory.column("tiny_since", -1)
+        tiny = too_small(params)
         if not tiny.any():
-            table.tiny_since[:] = -1
+            tiny_since[:] = -1
             return
-        faded = tiny & ~too_small(table, at_best=True)
-        chosen = tiny & (table.absent < 5) & ~(faded & record.loss.fell_by(10))
+        faded = tiny & ~too_small(params, at_best=True)
+        chosen = tiny & (params.absent < _LONG_ABSENT) & ~(faded & record.loss.fell_by(10))
         if record.loss.fell_by(2):  # a model whose gradients are all small does learn
-            chosen &= table.log10_rms < reference_level(table.log10_rms[table.learning]) - 4
+            chosen &= params.log10_rms < reference_level(params.log10_rms[params.learning]) - 4
         converging = faded & (record.loss.latest < record.loss.first)
-        chosen &= ~biases_of(table, chosen, table.learning & table.had_nonzero & ~chosen)
-        start_level = table.column("vanishing_from", np.nan)
-        starts = chosen & ((table.tiny_since < 0) | (table.log10_rms > np.maximum(start_level + 1, _HOPELESS)))
-        table.tiny_since[starts], start_level[starts] = table.steps[starts] - 1, table.log10_rms[starts]
-        table.tiny_since[~chosen] = -1
-        chosen &= ~(table.settled(self.name) | table.must_not_change | table.updated_externally)
-        lasted = table.steps - table.tiny_since
+        chosen &= ~biases_of(params, chosen, params.learning & params.had_nonzero & ~chosen)
+        # A gradient that has risen tenfold starts its streak again.
+        start = self.memory.column("vanishing_from", np.nan)
+        starts = chosen & ((tiny_since < 0) | (params.log10_rms > np.maximum(start + 1, _HOPELESS)))
+        tiny_since[starts], start[starts] = params.steps[starts] - 1, params.log10_rms[starts]
+        tiny_since[~chosen] = -1
+        chosen &= ~(self.memory.settled | params.must_not_change | params.updated_externally)
+        lasted = params.steps - tiny_since
 
         text = "the gradient shrinks on its way back from the loss, with no one operation to blame"
         blind = Verdict(Confidence.UNPROVEN, Cause("gradual", text, with_hint(_ADVICE, record)))
-        for suspicion in self._streaks.follow(
-            *(record, chosen, table.tiny_since, lasted, chosen),
+        streaks = Streaks("{subject} {has|have} a vanishing gradient", chosen, tiny_since, lasted, due=chosen)
+        for suspicion in streaks.suspicions(
+            record,
+            self.memory,
             judge_with=lambda trace: self._judge(record, trace, tiny, converging),
             blind=lambda slot: EXCUSED if converging[slot] else blind,
         ):
-            rms, step = 10 ** table.log10_rms[suspicion.slots].max(), record.step + 1 - lasted[suspicion.slots].max()
+            rms, step = 10 ** params.log10_rms[suspicion.slots].max(), record.step + 1 - lasted[suspicion.slots].max()
             yield replace(suspicion, symptom=f"{suspicion.symptom}, of RMS {rms:.0e} or less since step {max(0, step)}")
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
-        return (record.params.tiny_since < 0) & (kind != "rounding")
+        return record.params.nothing() if kind == "rounding" else self.memory.column("tiny_since", -1) < 0
 
     def _noise(self, record: StepRecord) -> Iterator[Suspicion]:
         if (trace := record.trace) is None or not trace.passes:
@@ -89,22 +98,24 @@ class VanishingGrad(Check):
         found = {one: rounding_noise(trace, one) for one in trace.passes}
         ops = {slot: op for slot in trace.pass_of if (own := trace.own_pass(slot)) and (op := found[own].get(slot))}
         noisy = record.params.mask(list(ops)) & record.params.learning
-        counts = self.tally(record, "noise", noisy, record.params.mask(list(trace.pass_of)))
+        counts = self.memory.tally("noise", noisy, record.params.mask(list(trace.pass_of)))
         yield from look_again(counts == 1, Need.TRACE)
-        for (label, where), slots in grouped(noisy & (counts >= 2), lambda slot: (ops[slot].label, ops[slot].where)):
+        for (label, where), slots in grouped(
+            noisy & (counts >= 2), lambda slot: (label_of(ops[slot]), ops[slot].where)
+        ):
             text = f"the result of {label} does not depend on its input, as when a single value is normalised"
             cause = Cause("rounding", text, f"remove {label}, or check the dimension that it works on", where)
             yield Suspicion(slots, Confidence.PROVEN, "the gradient of {subject} is mere rounding noise", cause)
 
     def _judge(self, record: StepRecord, trace: Trace, tiny: Mask, converging: Mask) -> Judge:
-        table = record.params
-        healthy = table.learning & table.had_nonzero & ~tiny
+        params = record.params
+        healthy = params.learning & params.had_nonzero & ~tiny
 
         def judge(slot: int) -> Verdict | None:
             backward = trace.own_pass(slot)
             if backward is None or slot not in backward.leaves:
                 return None
-            if table.ndim[slot] <= 1 and healthy[list(added_to_layer(trace, backward, slot))].any():
+            if params.ndim[slot] <= 1 and healthy[list(added_to_layer(trace, backward, slot))].any():
                 return EXCUSED
             if (change := biggest_change(trace, backward, slot, -1)) is None:
                 return None
@@ -115,7 +126,7 @@ class VanishingGrad(Check):
             ]
             if converging[slot] and (change.cancels or not saturates):  # at a minimum the samples' gradients cancel
                 return EXCUSED
-            label, calls = change.op.label, f" over {change.calls} calls" * (change.calls > 1)
+            label, calls = label_of(change.op), f" over {change.calls} calls" if change.calls > 1 else ""
             if change.cancels:
                 text = f"the paths through {label} cancel, which leaves only rounding noise"
                 advice = "the loss does not depend on {subject}: look for a normalisation or difference that undoes it"

@@ -3,23 +3,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-
-import numpy as np
+from typing import ClassVar
 
 from ..analysis.paths import added_to_layer
 from ..analysis.terms import Terms
 from ..analysis.zeros import Block, Zeros
 from ..core.arrays import Mask
+from ..core.facts import Fact, Job
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.suspicion import EXCUSED, Cause, Confidence, Suspicion, Verdict
 from ..core.trace import Trace
-from ..observe.optimizer_history import unusual_gap
+from ..findings import Severity
 from . import causes
 from .base import Check, with_hint
 from .excuses import biases_of
-from .streaks import EXCUSED, Judge, Streaks, Verdict
+from .no_grad import NoGrad
+from .streaks import Judge, Streaks, proof_after
 
+_SYMPTOM = "{subject} {gets|get} a gradient that is exactly zero"
 _CONVERGED = 1e4
+"""Once the loss has fallen by this factor, gradients that end have done their work."""
 
 
 class ZeroGrad(Check):
@@ -48,36 +51,38 @@ class ZeroGrad(Check):
     """
 
     name = "zero_grad"
-
-    def __init__(self, patience: int) -> None:
-        super().__init__(patience)
-        self._streaks = Streaks("{subject} {gets|get} a gradient that is exactly zero")
+    severity = Severity.ERROR
+    job = Job.HEALTH
+    uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES})
+    support: ClassVar = dict.fromkeys(("Compiled", "FSDP", "DTensor", "ZeRO 1-3"), "yes, late")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        table = record.params
-        if not table.absent.any():
+        params = record.params
+        if not params.absent.any():
             return
-        excused = table.dropped | table.updated_externally | table.must_not_change | table.settled(self.name)
-        chosen = table.learning & (table.absent > 0) & ~table.is_none & ~excused & ~table.settled("no_grad")
+        excused = params.dropped | params.updated_externally | params.must_not_change | self.memory.settled
+        chosen = params.learning & (params.absent > 0) & ~params.is_none & ~excused
+        for other in self.enabled:  # `zero_grad(set_to_none=False)` makes a missing gradient look like a zero one
+            if isinstance(other, NoGrad):
+                chosen &= ~other.memory.settled
         if record.loss.fell_by(_CONVERGED):
-            chosen &= ~table.had_nonzero
+            chosen &= ~params.had_nonzero
         if not chosen.any():
             return
-        due = table.absent >= unusual_gap(table, np.arange(len(table)))
-        cancelled = biases_of(table, chosen, table.learning & table.had_nonzero & (table.absent < table.steps / 2))
+        due = params.absent >= params.unusual_gap
+        cancelled = biases_of(params, chosen, params.learning & params.had_nonzero & (params.absent < params.steps / 2))
         advice = with_hint("look for an operation without a slope, a mask or a factor of zero", record)
         unknown = Cause("unexplained", "only zeros arrive from the loss", advice)
 
         def blind(slot: int) -> Verdict:
             # Without a trace, a gradient that has stopped may be that of a module which is merely not called.
-            confidence = Confidence.HARMLESS if table.had_nonzero[slot] else Confidence.UNPROVEN
+            confidence = Confidence.HARMLESS if params.had_nonzero[slot] else Confidence.UNPROVEN
             return EXCUSED if cancelled[slot] else Verdict(confidence, unknown)
 
-        for suspicion in self._streaks.follow(
-            record, chosen, table.absent_since, table.absent, due, lambda t: self._judge(record, t, cancelled), blind
-        ):
+        streaks = Streaks(_SYMPTOM, chosen, params.absent_since, params.absent, due)
+        for suspicion in streaks.suspicions(record, self.memory, lambda t: self._judge(record, t, cancelled), blind):
             yield replace(
-                suspicion, symptom=f"{suspicion.symptom} since step {table.absent_since[suspicion.slots].min()}"
+                suspicion, symptom=f"{suspicion.symptom} since step {params.absent_since[suspicion.slots].min()}"
             )
 
     def recovered(self, record: StepRecord, kind: str) -> Mask:
@@ -85,32 +90,32 @@ class ZeroGrad(Check):
         return recovered
 
     def _judge(self, record: StepRecord, trace: Trace, cancelled: Mask) -> Judge:
-        table = record.params
+        params = record.params
         zeros, terms = cache(lambda backward: Zeros(trace, backward)), cache(lambda backward: Terms(trace, backward))
         satisfied = cache(lambda backward, stop: terms(backward).satisfied(stop))
-        never_any_gradient = not table.had_nonzero.any()
+        never_any_gradient = not params.had_nonzero.any()
 
         def judge(slot: int) -> Verdict | None:
             backward = trace.own_pass(slot)
             if backward is None or slot not in backward.leaves:
-                return EXCUSED if table.had_nonzero[slot] and trace.complete else None  # `no_grad` explains those
+                return EXCUSED if params.had_nonzero[slot] and trace.complete else None  # `no_grad` explains those
             if (stop := zeros(backward).explain(slot)) is None:
                 return None
-            cause, had = causes.of_stop(stop), bool(table.had_nonzero[slot])
-            if stop.block is Block.ZERO_FACTOR and table.names[slot].endswith("_orig"):
+            cause, had = causes.of_stop(stop), bool(params.had_nonzero[slot])
+            if stop.block is Block.ZERO_FACTOR and params.names[slot].endswith("_orig"):
                 return EXCUSED  # `torch.nn.utils.prune` has removed all of it
             if stop.block is Block.GATE:
                 return Verdict(Confidence.HARMLESS, cause)
             if stop.block in (Block.CANCELS, Block.FLAT_HERE):
-                partners = added_to_layer(trace, backward, slot) if table.ndim[slot] <= 1 else ()
-                if cancelled[slot] or any(table.had_nonzero[p] and not table.absent[p] for p in partners):
+                partners = added_to_layer(trace, backward, slot) if params.ndim[slot] <= 1 else ()
+                if cancelled[slot] or any(params.had_nonzero[p] and not params.absent[p] for p in partners):
                     return EXCUSED
             if stop.block is not Block.ALWAYS_FLAT and satisfied(backward, stop):
                 return EXCUSED
             if stop.block is Block.STUCK and had:  # it has learned its way to a bound
                 return Verdict(Confidence.HARMLESS, cause)
             if stop.block >= Block.CANCELS:
-                return Verdict(Confidence.PROVEN, cause, max(5, 2 * int(table.longest_gap[slot]) + 1) if had else 2)
+                return Verdict(Confidence.PROVEN, cause, proof_after(params, slot))
             if never_any_gradient and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
                 return Verdict(Confidence.PROVEN, cause, 5)
             return Verdict(Confidence.UNPROVEN, cause)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 Listener = Callable[..., Any]
+_OPTIMIZER_FILE = os.path.join("torch", "optim", "optimizer.py")
 _lock = threading.RLock()
 
 
@@ -105,3 +108,9 @@ class SharedPatch:
             if self._holders == {id(holder)}:
                 setattr(self._module, self._name, self.original)
             self._holders.discard(id(holder))
+
+
+def running_steps() -> int:
+    """How many calls to an optimizer's `step` are on the call stack. torch wraps each in the function named here."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(code.co_name == "wrapper" and code.co_filename.endswith(_OPTIMIZER_FILE) for code in frames)

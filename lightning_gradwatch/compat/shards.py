@@ -130,3 +130,11 @@ class ZeroShards(Shards):
     def _unpadded(self, param: Any, part: Tensor) -> Tensor:
         start = self._engine.global_rank * param.ds_tensor.ds_numel
         return part.detach().reshape(-1)[: max(0, param.ds_numel - start)]
+
+
+def shards_of(wrapped: nn.Module, world_size: int) -> Shards | None:
+    if hasattr(wrapped, "zero_optimization_stage"):
+        return ZeroShards(world_size, wrapped)
+    if any("_fsdp_wrapped_module" in module._modules for module in wrapped.modules()):
+        return FlatShards(world_size, wrapped)
+    return Shards(world_size) if any(hasattr(param, "placements") for param in wrapped.parameters()) else None

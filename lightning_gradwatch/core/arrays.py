@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -10,3 +10,18 @@ import numpy.typing as npt
 Floats: TypeAlias = npt.NDArray[np.float64]
 Ints: TypeAlias = npt.NDArray[np.int64]
 Mask: TypeAlias = npt.NDArray[np.bool_]
+
+
+NO_SLOTS: Ints = np.zeros(0, np.int64)
+NO_GRAD = -1.0
+"""Stands for a gradient of None among norms."""
+
+
+def make_read_only(record: Any) -> None:
+    """Lock the arrays of a dataclass, and those of the dataclasses in its fields."""
+    for value in vars(record).values():
+        for part in value if type(value) is tuple else (value,):
+            if isinstance(part, np.ndarray):
+                part.flags.writeable = False
+            elif getattr(part, "locked_with_record", False):
+                make_read_only(part)

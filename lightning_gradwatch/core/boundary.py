@@ -12,6 +12,7 @@ from ..findings import Finding, GradWatchError, Severity
 from .notices import warn
 
 T = TypeVar("T")
+INTERNAL_ERROR = "internal_error"
 WHOLE = "GradWatch"
 """The part that is named when the failure cannot be narrowed down. The watcher is then off."""
 
@@ -58,7 +59,7 @@ def _internal_error(part: str, error: BaseException, step: int) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)
     trail = " < ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames[:-5:-1])
     return Finding(
-        *("internal_error", Severity.WARNING, (), step, f"{part} failed, so a fault may go unreported"),
+        *(INTERNAL_ERROR, Severity.WARNING, (), step, f"{part} failed, so a fault may go unreported"),
         cause=f"a bug in GradWatch: {type(error).__name__}: {error} ({trail})",
         help="training is not affected; please report this text",
     )

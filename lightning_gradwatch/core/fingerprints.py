@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from .arrays import Floats, Ints, Mask
 @dataclass(frozen=True)
 class Fingerprints:
     """A bitwise checksum and an evenly spread sample of each tensor. Small tensors are sampled whole."""
+
+    locked_with_record: ClassVar[bool] = True
 
     checksums: Ints
     values: Floats

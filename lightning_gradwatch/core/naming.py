@@ -7,12 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
-
-
-def unwrapped(name: str) -> str:
-    """A name as the user wrote it, without the levels that wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+MOST_LAYERS = 16
+"""The groups of layers that are logged. More would crowd a dashboard."""
 
 
 def owner(name: str) -> str:

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Plan:
+    """What the observer does on one step."""
+
     check: bool = True
     """Take the norms."""
     review: bool = False
+    """Run the checks, even if nothing has changed."""
     audit: bool = False
     """Take full statistics and fingerprints, and follow each gradient's life."""
     trace: bool = False

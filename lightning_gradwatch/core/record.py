@@ -1,38 +1,82 @@
-"""What the measurements hand to the checks: numbers and plain facts about one batch and the history before it."""
+"""What the observer hands to the checks: numbers and plain facts about one step and the history before it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import ClassVar
 
-from ..observe.collectors.grad_events import GradEvents
-from ..observe.collectors.idle_units import Idle
-from ..observe.collectors.unregistered import UnregisteredTensor
-from ..observe.collectors.weight_changes import WeightChanges
-from ..observe.optimizer_history import NormSpike, OptimizerHistory
-from .arrays import Mask
-from .params import ParamTable
+from .arrays import Ints, Mask, make_read_only
+from .changes import GradEvents, WeightChanges
+from .facts import Hidden
+from .fingerprints import Fingerprints
+from .params import Params
 from .trace import Trace
+from .where import Where
 
 ALWAYS_HINT = '`GradWatch(explain="always")` will give the line'
+SPIKE = 50.0
+"""A total norm this many times above every earlier one is a spike. Healthy runs with outliers stay below it."""
+GROWTH = 1e3
+"""A total norm this many times above the first has grown. A healthy GAN reaches 70."""
+IDLE_WINDOW = 30
+"""The steps for which units must be idle to count as dead. In one batch 40% of a healthy layer's units can be."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class LossHistory:
     """The loss on the audited steps."""
 
     first: float = math.nan
     latest: float = math.nan
 
-    def add(self, value: float) -> None:
-        if math.isfinite(value):
-            self.first = self.first if abs(self.first) > 0 else value
-            self.latest = value
+    def after(self, value: float) -> LossHistory:
+        if not math.isfinite(value):
+            return self
+        return LossHistory(self.first if abs(self.first) > 0 else value, value)
 
     def fell_by(self, factor: float) -> bool:
         return self.first - self.latest >= abs(self.first) * (1 - 1 / factor) > 0
+
+
+@dataclass(frozen=True)
+class NormSpike:
+    """A total norm far above all that came before it."""
+
+    step: int
+    norm: float
+    peak: float
+    typical: float
+    first: float
+    loss: float
+    earlier_steps: int
+
+
+@dataclass(frozen=True)
+class OptimizerSummary:
+    """One optimizer, and its steps so far."""
+
+    locked_with_record: ClassVar[bool] = True
+
+    key: str
+    """Tells it from the others for as long as it lasts."""
+    name: str
+    slots: Ints
+    steps: int = 0
+    last_step: int = -1
+    totals: tuple[float, ...] = ()
+    """The latest total norms of its gradients."""
+    first: float = 0.0
+    """The largest total norm of its first steps."""
+    spike: NormSpike | None = None
+    skipped: int = 0
+    """Steps in a row that a non-finite gradient cost."""
+    idle: int = 0
+    """Steps in a row on which nothing that it holds was trainable."""
+    weights_nonfinite: bool = False
+    """A non-finite gradient has reached its weights, and none has been finite since."""
 
 
 class Outcome(Enum):
@@ -45,23 +89,58 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class NonFinite:
+    """A step on which some gradients held NaN or Inf."""
+
+    locked_with_record: ClassVar[bool] = True
+
     outcome: Outcome
     params: Mask
-    history: OptimizerHistory
+    skipped: int = 0
+    """How many steps in a row such gradients have cost."""
+    scale: float | None = None
     bad_weights: Mask | None = None
     """Weights that were non-finite already."""
-    scale: float | None = None
     trace: Trace | None = None
     """Of this batch or of its replay."""
     untraced_because: str = ""
 
 
-@dataclass
+@dataclass(frozen=True)
+class IdleUnits:
+    """The share of a layer's units that has had no gradient for `steps` steps, and that share halfway through."""
+
+    share: float
+    steps: int
+    share_at_half: float = 1.0
+
+
+@dataclass(frozen=True)
+class UnregisteredTensor:
+    """A tensor that collects gradients although `parameters()` does not list it."""
+
+    path: str
+    """The attribute that leads to it, or an empty string."""
+    shape: tuple[int, ...]
+    is_parameter: bool
+    through_copy: bool
+    """The attribute holds the result of an operation on it."""
+    in_eval_mode: bool
+    born_at: Where
+    seen_before: bool
+    changed: bool
+    handled: bool
+    """The user's code takes its gradient."""
+    optimized: bool
+
+
+@dataclass(frozen=True)
 class StepRecord:
+    """All that the checks may know of a step. It holds no tensors. `Fact` says which collector fills which field."""
+
     step: int
-    params: ParamTable
-    histories: Sequence[OptimizerHistory]
-    loss: LossHistory
+    params: Params
+    optimizers: tuple[OptimizerSummary, ...] = ()
+    loss: LossHistory = field(default_factory=LossHistory)
     batches: int = 0
     """The steps of this fit so far."""
     final: bool = False
@@ -69,30 +148,33 @@ class StepRecord:
     audited: bool = False
     starts_epoch: bool = False
     clipped: bool = False
+    hidden: tuple[Hidden, ...] = ()
     trace: Trace | None = None
     untraceable: str = ""
     """Why no trace can be had, and how to get one; empty if one can."""
-    compiled: bool = False
+    graphless_loss: bool = False
     nonfinite: NonFinite | None = None
-    spikes: list[tuple[OptimizerHistory, NormSpike]] = field(default_factory=list)
+    listed_twice: tuple[int, ...] = ()
     events: GradEvents | None = None
     changes: WeightChanges | None = None
+    weights: Fingerprints | None = None
     touched: Mask | None = None
     """Written in place outside a step, according to version counters."""
-    listed_twice: list[int] = field(default_factory=list)
-    idle_units: dict[int, Idle] = field(default_factory=dict)
-    active_layers: set[int] = field(default_factory=set)
-    unregistered: list[UnregisteredTensor] | None = None
     loose_gradient: Mask | None = None
-    """Has a gradient that no observed step has used."""
-    graphless_loss: bool = False
+    """Has a gradient, and no optimizer."""
+    idle_units: Mapping[int, IdleUnits] = field(default_factory=dict)
+    active_layers: frozenset[int] = frozenset()
+    unregistered: tuple[UnregisteredTensor, ...] | None = None
     fatal_unused: Mask | None = None
     """Has no gradient although DDP waits for one."""
     mismatch: Mask | None = None
+    """Differs between the ranks."""
     unreduced: Mask | None = None
     """DDP does not average its gradient."""
-    hidden: str = ""
-    """What this setup keeps out of sight."""
-    blind: bool = False
-    """The setup hides all gradients."""
-    twins: Callable[[Sequence[int]], dict[int, int]] = lambda slots: {}
+
+    def __post_init__(self) -> None:
+        make_read_only(self)
+
+    @property
+    def weights_nonfinite(self) -> bool:
+        return any(optimizer.weights_nonfinite for optimizer in self.optimizers)

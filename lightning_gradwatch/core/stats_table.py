@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from .arrays import Floats, Ints
+from .arrays import Floats, Ints, Mask
+from .params import Params
 from .statistics import LARGEST, SIZE, SQUARES, SUM, UPDATE_SQUARES, WEIGHT_SQUARES, Stats, derive
 
 
@@ -18,18 +19,21 @@ class StatsTable(Mapping[str, Stats]):
         self.sums: Floats = np.zeros((0, UPDATE_SQUARES + 1))
         self.measured = np.zeros(0, bool)
         self.is_none = np.zeros(0, bool)
+        self.taken_at = -1
         self._slots: dict[str, int] = {}
+        self._version = -1
 
-    def rename(self, names: Sequence[str], aliases: Sequence[Sequence[str]]) -> None:
+    def follow_names(self, params: Params) -> None:
+        if self._version == params.version:
+            return
+        self._version, names, aliases = params.version, params.names, params.aliases
         more = len(names) - len(self.names)
         self.names = list(names)
         self.sums = np.pad(self.sums, ((0, more), (0, 0)))
         self.measured, self.is_none = np.pad(self.measured, (0, more)), np.pad(self.is_none, (0, more))
         self._slots = {name: slot for slot, group in enumerate(aliases) for name in group}
 
-    def set_gradients(
-        self, slots: Ints, sums: Floats, sizes: Ints, is_none: Sequence[bool], scale: float = 1.0
-    ) -> None:
+    def set_gradients(self, slots: Ints, sums: Floats, sizes: Ints, is_none: Mask, scale: float = 1.0) -> None:
         self.sums[slots, :SIZE] = sums
         self.sums[slots, SIZE] = sizes
         if scale != 1:

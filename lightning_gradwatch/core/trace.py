@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntFlag, auto
@@ -13,15 +12,6 @@ from .where import NOWHERE, Where
 
 PARAMETER, OUTSIDE, GRADIENT = "<parameter>", "<outside>", "<gradient>"
 """The names of the operations that stand for values which the step did not compute."""
-
-_SPOKEN = {
-    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "the comparison"),
-    **dict.fromkeys(("div", "truediv", "rtruediv", "rdiv"), "the division"),
-    **dict.fromkeys(("mul", "rmul"), "the multiplication"),
-    **{"setitem": "the assignment", "getitem": "the indexing", "grad": "`autograd.grad`"},
-}
-_PRODUCT = re.compile(r"mul|mm|mv|dot|conv|div|norm|linear|rnn|lerp|attention", re.IGNORECASE)
-_BOUND = re.compile(r"_*(clamp|clip|hardtanh|relu|min|max|fmin|fmax|threshold)")
 
 
 class Source(IntFlag):
@@ -33,11 +23,6 @@ class Source(IntFlag):
     GRADIENT = auto()
     RANDOM = auto()
     BOUND = auto()
-
-
-def is_bound(name: str) -> bool:
-    """Whether an operation holds its input within limits."""
-    return _BOUND.match(name) is not None
 
 
 @dataclass(slots=True)
@@ -109,17 +94,12 @@ class Op:
     sources: int = 0
     origin: frozenset[int] | None = frozenset()
     """The parameters that went into it, or None if there are many."""
+    is_call: bool = False
+    """It is one differentiable call, and stands for no alias or custom Function."""
     call: tuple[Callable[..., Any], Any, Any] | None = None
-
-    @property
-    def label(self) -> str:
-        name = self.name.strip("_") if self.name.startswith("__") else self.name
-        return _SPOKEN.get(name, f"`{name.replace('linalg_', 'linalg.')}`")
-
-    @property
-    def is_loss(self) -> bool:
-        """It reduces errors to one number, so the size of its gradient is that of the errors."""
-        return self.numel == 1 and (self.name.endswith(("loss", "entropy")) or self.name == "mean")
+    """The function and its arguments, for the probe. A finished trace has none."""
+    flat_for: frozenset[tuple[frozenset[int], float]] = frozenset()
+    """The probe's answers: to these inputs the slope stays under this tolerance, whatever the values."""
 
     @property
     def numel(self) -> int:
@@ -138,10 +118,6 @@ class Node:
     edges: list[tuple[int, ValueRange]] = field(default_factory=list)
     """The nodes that it feeds, with what it sent to each. Unknown means that it sent None."""
     senders: list[tuple[int, ValueRange]] = field(default_factory=list)
-
-    @property
-    def is_product(self) -> bool:
-        return _PRODUCT.search(self.name) is not None
 
 
 @dataclass(eq=False)
@@ -183,6 +159,8 @@ class Clear:
 
 @dataclass(eq=False)
 class Trace:
+    """The operations, backward passes and writes of one step."""
+
     ops: list[Op] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     pass_of: dict[int, int] = field(default_factory=dict)

@@ -8,6 +8,8 @@ from ..findings import Location
 
 
 class Where(NamedTuple):
+    """The innermost line outside the frameworks, and the innermost outside all installed packages."""
+
     location: Location | None = None
     user_location: Location | None = None
     via: str = ""

@@ -26,8 +26,6 @@ from .roll_call import RollCall
 from .topology import Replicas
 
 T = TypeVar("T")
-Addend = tuple[int, Callable[[], Floats]]
-"""The length of a vector, and the function that measures it, which may itself need all the ranks."""
 
 _OPENING_STEPS = 3
 _SECONDS_FOR_RANK_ZERO = 15.0
@@ -47,6 +45,10 @@ class Agreement:
     """The options that decide whether a finding stops the run."""
 
 
+class NotMeasured(Exception):
+    """Some rank has no share of a measurement to give, so none has its result."""
+
+
 class Ranks:
     """One rank's side of the protocol. Once it is not `together`, no method makes a collective."""
 
@@ -60,7 +62,7 @@ class Ranks:
         self._device, self._replicas = device, replicas
         self._owed = 0
         self._counts: list[int] | None = None
-        self._rank_zero_follows = False
+        self._rank_zero_follows = self._measuring = False
         self._roll_call = RollCall()
 
     def is_due(self) -> bool:
@@ -72,7 +74,7 @@ class Ranks:
         return self.together and (regular or self.step < _OPENING_STEPS)
 
     def attend(self, parts: int, action: Callable[[], object]) -> None:
-        """Run an action that owes `parts` calls to `agree`, `add_up` or `converse`. If it falls short, all part."""
+        """Run an action that owes `parts` calls to `agree`, `measure_together` or `converse`, or all ranks part."""
         # The others may be stuck in DDP's own collective, or out of data. Either holds on every rank that gets to ask.
         with suppress(Exception):
             if self.together and self._replicas:
@@ -118,22 +120,32 @@ class Ranks:
         speakers, _, _ = self._header(takes_part=message is not None)
         return self._collective(collectives.gather, message) or [] if speakers else []
 
-    def add_up(self, addend: Addend | None) -> Floats | None:
-        """The sum of a vector over the ranks, or None unless all have one of the same length."""
-        length, measure = addend or (0, None)
-        count, lengths, squares = self._header(takes_part=addend is not None, length=length)
+    def measure_together(self, action: Callable[[], T]) -> T:
+        """Run an action that may call `add_up` any number of times. The first rank to be done ends that for all."""
+        self._measuring = True
+        result = action()
+        if self._measuring:
+            self._header()
+        self._measuring = False
         self._owed -= 1
-        if measure is None or count < self.size or lengths**2 != self.size * squares:
-            return None
+        return result
+
+    def add_up(self, shape: tuple[int, int], measure: Callable[[], Floats]) -> Floats:
+        """The sum of a matrix over the ranks. Measuring may need them too, so it waits until all are here."""
+        length = shape[0] * shape[1]
+        count, lengths, squares = self._header(takes_part=True, length=length) if self._measuring else (0, 0, 0)
+        if count < self.size or lengths**2 != self.size * squares:
+            self._measuring = False
+            raise NotMeasured
         vector, failure = np.zeros(length + 1), None
         try:
-            vector[:-1] = measure()
+            vector[:-1] = measure().ravel()
         except Exception as error:
             vector[-1], failure = 1, error
         total = self._collective(collectives.total, vector, self._device)
-        if failure:
-            raise failure
-        return None if total is None or total[-1] else total[:-1]
+        if failure or total is None or total[-1]:
+            raise failure or NotMeasured
+        return total[:-1].reshape(shape)
 
     def leave(self) -> None:
         self.together = False

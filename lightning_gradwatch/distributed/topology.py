@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.ddp import allows_uneven_inputs, reduction_is_unfinished
-from ..compat.shards import FlatShards, Shards, ZeroShards
+from ..compat.shards import Shards, shards_of
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,8 @@ def detect(wrapped: nn.Module, *, independent: bool = False) -> Topology:
     if not in_process_group():
         return Topology()
     size = dist.get_world_size()
-    if hasattr(wrapped, "zero_optimization_stage"):
-        return Topology(shards=ZeroShards(size, wrapped))
-    if any("_fsdp_wrapped_module" in module._modules for module in wrapped.modules()):
-        return Topology(shards=FlatShards(size, wrapped))
-    if any(hasattr(param, "placements") for param in wrapped.parameters()):
-        return Topology(shards=Shards(size))
+    if shards := shards_of(wrapped, size):
+        return Topology(shards=shards)
     ddp = next((module for module in wrapped.modules() if isinstance(module, DistributedDataParallel)), None)
     if ddp is None or size == 1 or dist.get_world_size(ddp.process_group) != size:
         return Topology()

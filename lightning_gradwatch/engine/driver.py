@@ -54,7 +54,7 @@ class Driver:
 
     def update_failed(self, optimizer: Optimizer) -> None:
         if self.watcher:
-            self.watcher.update_failed(optimizer)
+            self.watcher.after_update(optimizer, failed=True)
 
     def detach_if_abandoned(self) -> bool:
         """Whether the run has ended without a word, in which case this takes everything off."""

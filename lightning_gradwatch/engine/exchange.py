@@ -9,10 +9,11 @@ import numpy as np
 
 from ..core.arrays import Mask
 from ..core.boundary import Boundary
+from ..core.params import Params
 from ..distributed.ranks import Ranks
 from ..findings import Finding
-from ..observe.base import Observer
-from .ledger import Entry, Ledger
+from .entry import Entry
+from .ledger import Ledger
 
 _PART = "sharing with the other ranks"
 
@@ -30,9 +31,9 @@ class _Message:
 class Exchange:
     """Keeps the ledgers of all ranks in step."""
 
-    def __init__(self, ranks: Ranks, observer: Observer, ledger: Ledger, boundary: Boundary) -> None:
+    def __init__(self, ranks: Ranks, params: Params, ledger: Ledger, boundary: Boundary) -> None:
         self.a_rank_failed = False
-        self._ranks, self._observer, self._ledger, self._boundary = ranks, observer, ledger, boundary
+        self._ranks, self._params, self._ledger, self._boundary = ranks, params, ledger, boundary
         self._copies: dict[tuple[int, int], Entry] = {}
         self._unsent: set[Entry] = set()
         self._sent: dict[Entry, tuple[Finding, bool]] = {}
@@ -50,6 +51,14 @@ class Exchange:
         entries = [c for c in self._ledger.entries if c in unsent and self._sent.get(c) != (c.finding, c.superseded)]
         self._sent.update((entry, (entry.finding, entry.superseded)) for entry in entries)
         return entries
+
+    def news_for_nobody_else(self) -> list[str]:
+        """Once the ranks have parted, what rank 0 has not heard is left to the rank that found it."""
+        ledger, unsent = self._ledger, self.take_unsent()
+        if self._ranks.rank:
+            ledger.news = [entry for entry in unsent if entry.is_open]
+            ledger.changed.update(ledger.news)
+        return [entry.finding.headline for entry in ledger.news]
 
     def meet(self, checksums: dict[str, int] | None, judge: Callable[[Mask | None], None]) -> list[Finding]:
         """Returns the findings that stop all ranks. `judge` is called once, with the parameters that differ."""
@@ -90,13 +99,9 @@ class Exchange:
 
     def _differing(self, messages: list[_Message]) -> Mask | None:
         """The parameters whose checksum is not the same on all ranks that gave one."""
-        observer, table = self._observer, self._observer.table
         first, *others = [message.checksums for message in messages if message.checksums is not None]
-        if not others or observer.run.replicas is None:
-            return None
         odd = {name for theirs in others for name, value in theirs.items() if first.get(name, value) != value}
-        exempt = [id(tensor) in observer.run.replicas.independent for tensor in observer.registry.tensors]
-        return np.array([name in odd for name in table.names], bool) & ~table.is_buffer & ~np.array(exempt, bool)
+        return np.array([name in odd for name in self._params.names], bool) if others else None
 
     def _adopt_news(self, messages: list[_Message | None]) -> None:
         for rank, message in enumerate(messages):

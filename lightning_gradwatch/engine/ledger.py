@@ -3,76 +3,62 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ..checks.base import Check
-from ..core.arrays import Ints
-from ..core.catalogue import LEVELS
+from ..core.arrays import NO_SLOTS, Ints, Mask
+from ..core.facts import Fact
+from ..core.memory import Memory
 from ..core.naming import count
-from ..core.params import ParamTable
+from ..core.options import Options
+from ..core.params import Params
 from ..core.record import StepRecord
-from ..core.suspicion import SHORT_FIT, Confidence, Need, Suspicion
+from ..core.suspicion import SHORT_FIT, UNTIL_THE_END, Confidence, Need, Suspicion
 from ..findings import Finding, Severity
-from .options import Options
+from .entry import Entry
 from .planner import Planner
+from .waiting import Waiting
 from .wording import Wording
 
 _NOTE_AFTER = 4
+"""An absence of fewer steps is too common to mention."""
 _MOST_NOTES = 2
 """For each check. Notes are for the curious, and must not bury a fault."""
 
 
-@dataclass(eq=False)
-class Entry:
-    finding: Finding
-    kind: str = ""
-    slots: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The parameters that it still flags."""
-    superseded: bool = False
-    """A note that has since become a fault."""
-    dormant_since: int | None = None
-    """It comes from a checkpoint, and has not been seen since this step."""
-    home_rank: int | None = None
-    """The rank that reported it, if that is another."""
-
-    @property
-    def is_open(self) -> bool:
-        return self.finding.resolved_at is None and not self.superseded
-
-    @property
-    def is_fault(self) -> bool:
-        return self.finding.severity is not Severity.NOTE
-
-    @property
-    def weight(self) -> int:
-        return len(self.slots) or len(self.finding.params) or 1
-
-
 class Ledger:
-    def __init__(self, options: Options, table: ParamTable, planner: Planner) -> None:
+    """Holds the findings of a run, and all that is remembered or waited for on behalf of its checks."""
+
+    def __init__(self, options: Options, params: Params, planner: Planner) -> None:
         self.entries: list[Entry] = []
         self.news: list[Entry] = []
         """Opened since the last publication."""
         self.changed: set[Entry] = set()
-        self._options, self._table, self._planner = options, table, planner
-        self._wording = Wording(table)
+        self.memories: dict[str, Memory] = {}
+        self.checks: list[Check] = []
+        self._options, self._params, self._planner = options, params, planner
+        self._waiting: dict[str, Waiting] = {}
+        self._wording = Wording(params)
         self._version = -1
 
     @property
     def findings(self) -> list[Finding]:
         return [entry.finding for entry in self.entries]
 
-    def patience(self, check: str) -> int:
-        """In steps that are measured."""
-        return math.ceil(self._options.patience[check] / self._planner.every)
+    def enable(self, kind: type[Check]) -> Check:
+        patience = math.ceil(self._options.patience[kind.name] / self._planner.every)
+        memory = self.memories[kind.name] = Memory(self._params, patience)
+        self._waiting[kind.name] = Waiting(memory)
+        self.checks.append(kind(memory, self.checks))
+        return self.checks[-1]
 
     def flags(self) -> dict[str, int]:
         flags = dict.fromkeys(self._options.checks, 0)
-        for entry in self.entries:
-            if entry.is_open and entry.is_fault and entry.finding.check in flags:
+        for entry in self._open_faults():
+            if entry.finding.check in flags:
                 flags[entry.finding.check] += entry.weight
         return flags
 
@@ -80,6 +66,18 @@ class Ledger:
         """The findings on which strict mode stops."""
         live = (entry.finding for entry in self.entries if entry.is_open and entry.dormant_since is None)
         return list(filter(self._options.stops_on, live))
+
+    def flagged(self) -> Mask:
+        """The parameters that an open fault names."""
+        return self._params.mask(np.concatenate([NO_SLOTS, *(entry.slots for entry in self._open_faults())]))
+
+    def finished_with(self, fact: Fact) -> Mask:
+        """The parameters about which no check wants to know more of this."""
+        finished = ~self._params.nothing()
+        for check in self.checks:
+            if fact in check.needs or fact in check.uses:
+                finished &= check.memory.settled | check.memory.dismissed
+        return finished
 
     def add(self, entry: Entry) -> None:
         if not any(rule.covers_all(entry.finding.check) for rule in self._options.ignore):
@@ -89,153 +87,171 @@ class Ledger:
 
     def follow_names(self) -> None:
         """Apply `ignore` to the parameters that the model has now."""
-        table = self._table
-        if self._version == table.version:
+        if self._version == self._params.version:
             return
-        self._version = table.version
+        self._version = self._params.version
         for rule in self._options.ignore:
-            matched = np.array([bool(rule.pattern and rule.pattern.matches(names)) for names in table.aliases], bool)
-            for check in rule.checks:
-                table.column(f"accepted_{check}", False)[matched | rule.covers_all(check)] = True
-                self._settle(check)
+            matched = [bool(rule.pattern and rule.pattern.matches(names)) for names in self._params.aliases]
+            for check in rule.checks & self.memories.keys():
+                self._accept(check, np.array(matched, bool) | rule.covers_all(check))
 
-    def hear(self, check: Check, record: StepRecord, suspicions: Iterable[Suspicion], *, urgent: bool) -> None:
-        heard = {self._weigh(check.name, record, suspicion) for suspicion in suspicions}
-        for entry in [] if urgent else self.entries:
-            if entry.finding.check == check.name and entry.is_open and entry.home_rank is None and entry not in heard:
+    def hear(self, check: Check, record: StepRecord, suspicions: Iterable[Suspicion], *, urgent: bool = False) -> None:
+        """Take in all that a check says of one record. An `urgent` record is of a step that is not over."""
+        waiting = self._waiting[check.name]
+        suspicions = [*suspicions, *(waiting.undecided() if record.final else ())]
+        heard = {self._weigh(check, record, suspicion) for suspicion in suspicions}
+        if urgent:
+            return
+        waiting.step_ends(silence_counts=check.would_have_seen(record))
+        for entry in self.entries:
+            own = entry.finding.check == check.name and entry.home_rank is None
+            if own and entry.is_open and entry not in heard:
                 self._reconsider(check, record, entry)
 
-    def _weigh(self, check: str, record: StepRecord, suspicion: Suspicion) -> Entry | None:
-        table, rules, where = self._table, self._options.ignore, suspicion.cause.where
+    def _weigh(self, check: Check, record: StepRecord, suspicion: Suspicion) -> Entry | None:
         if suspicion.amends:
             self._amend(check, record, suspicion)
             return None
-        fresh = ~table.settled(check)[suspicion.slots]
-        names = tuple(name for name in suspicion.names if not any(rule.covers(check, [name]) for rule in rules))
+        if (remaining := self._not_ignored(check, suspicion)) is None:
+            return None
+        suspicion, confidence = remaining, remaining.confidence
+        if suspicion.after or (confidence is Confidence.UNPROVEN and suspicion.lasted is None):
+            return self._keep_time(check, record, suspicion)
+        self._planner.request_for(suspicion, record.step)
+        if confidence is Confidence.PENDING:
+            return None
+        if confidence is Confidence.UNPROVEN:
+            return self._wait_out(check, record, suspicion)
+        return self._enter(check, record, suspicion, is_fault=confidence is Confidence.PROVEN)
+
+    def _not_ignored(self, check: Check, suspicion: Suspicion) -> Suspicion | None:
+        """The part of a suspicion that is neither ignored nor reported already."""
+        rules, where = self._options.ignore, suspicion.cause.where
+        fresh = ~check.memory.settled[suspicion.slots]
+        names = tuple(name for name in suspicion.names if not any(rule.covers(check.name, [name]) for rule in rules))
         if (len(fresh) and not fresh.any()) or (suspicion.names and not names):
             return None
-        slots, suspicion = suspicion.slots[fresh], replace(suspicion, names=names)
-        if any(rule.covers_all(check, (where.location, where.user_location)) for rule in rules):
-            table.column(f"accepted_{check}", False)[slots] = True
-            self._settle(check)
+        if any(rule.covers_all(check.name, (where.location, where.user_location)) for rule in rules):
+            self._accept(check.name, suspicion.slots[fresh])
             return None
-        self._planner.request_for(suspicion, record.step)
-        if suspicion.confidence is Confidence.PENDING:
-            return None
-        if suspicion.confidence is Confidence.HARMLESS:
-            return self._enter(check, Severity.NOTE, record, suspicion, slots)
-        if suspicion.confidence is Confidence.PROVEN:
-            return self._enter(check, LEVELS[check], record, suspicion, slots)
-        assert suspicion.lasted is not None
-        return self._wait_out(check, record, suspicion, slots, suspicion.lasted[fresh])
+        return replace(_narrowed(suspicion, fresh), names=names)
 
-    def _wait_out(
-        self, check: str, record: StepRecord, suspicion: Suspicion, slots: Ints, lasted: Ints
-    ) -> Entry | None:
-        limit, every = self.patience(check), self._planner.every
+    def _keep_time(self, check: Check, record: StepRecord, suspicion: Suspicion) -> Entry | None:
+        """For a suspicion of any subject, whose steps the ledger counts itself."""
+        age, proven = self._waiting[check.name].age(suspicion, record.step), suspicion.confidence is Confidence.PROVEN
+        need = max(suspicion.need, Need.REVIEW)
+        if age < suspicion.after and not (record.final and proven):
+            if suspicion.after != UNTIL_THE_END:
+                self._planner.request(need, record.step + suspicion.after - age)
+            return None
+        if suspicion.confidence is not Confidence.UNPROVEN:
+            return self._enter(check, record, suspicion, is_fault=proven)
+        patience = self._options.patience[check.name]
+        limit = min(patience, SHORT_FIT) if record.final else patience
+        if age + 1 >= limit:
+            return self._enter(check, record, suspicion, is_fault=True)
+        # One look just before a short fit would end confirms it for the judgement that is passed then.
+        next_look = min(due for due in (SHORT_FIT - 2, limit - 1) if due > age)
+        self._planner.request(need, record.step + next_look - age)
+        return self._enter(check, record, suspicion, is_fault=False, aside="so far") if age >= _NOTE_AFTER else None
+
+    def _wait_out(self, check: Check, record: StepRecord, suspicion: Suspicion) -> Entry | None:
+        """For a suspicion that has held for a different number of steps in each parameter."""
+        assert suspicion.lasted is not None
+        lasted, limit, every = suspicion.lasted, check.memory.patience, self._planner.every
         if record.final:
             limit = 0 if suspicion.never_any else min(limit, math.ceil(SHORT_FIT / every))
-        ripe, entry = lasted >= limit, None
+        ripe, note = lasted >= limit, None
         if (noted := ~ripe & (lasted >= _NOTE_AFTER)).any():
-            entry = self._enter(check, Severity.NOTE, record, suspicion, slots[noted], "so far")
+            note = self._enter(check, record, _narrowed(suspicion, noted), is_fault=False, aside="so far")
         if ripe.any():
             steps = min(int(lasted[ripe].min()) * every, record.batches)
-            self._enter(check, LEVELS[check], record, suspicion, slots[ripe], f"for {count(steps, 'step')}")
+            self._enter(check, record, _narrowed(suspicion, ripe), is_fault=True, aside=f"for {count(steps, 'step')}")
         if not ripe.all():
             left = np.where(lasted < _NOTE_AFTER, min(limit, _NOTE_AFTER), limit) - lasted
             self._planner.request(Need.REVIEW, record.step + int(left[~ripe].min()) * every)
-        return entry
+        return note
 
     def _enter(
-        self, check: str, severity: Severity, record: StepRecord, suspicion: Suspicion, slots: Ints, aside: str = ""
+        self, check: Check, record: StepRecord, suspicion: Suspicion, *, is_fault: bool, aside: str = ""
     ) -> Entry | None:
-        kind, location = suspicion.cause.kind, suspicion.cause.where.location
-        alike = [entry for entry in self.entries if (entry.finding.check, entry.finding.severity) == (check, severity)]
-        entry = self._earlier_entry(
-            [entry for entry in alike if self._is_same(entry, suspicion, slots)], suspicion, slots
-        )
-        if entry is None:
-            explained = (
-                c.finding.location for c in self.entries if c.is_open and c.is_fault and c.finding.check != check
-            )
-            if check == "detached_loss" and location and location in explained:
-                return None
-            if severity is Severity.NOTE and len(alike) >= _MOST_NOTES:
-                return None
-            entry = Entry(self._wording.finding(check, severity, record.step, suspicion, slots, aside), kind, slots)
-            self.add(entry)
-        elif not entry.is_open or entry.dormant_since is not None or not _holds_all(entry, suspicion, slots):
-            self._extend(entry, suspicion, slots, aside)
-        if entry.is_fault:
-            self._supersede_notes(entry)
-            self._settle(check)
+        severity = check.severity if is_fault else Severity.NOTE
+        own = [entry for entry in self.entries if entry.finding.check == check.name]
+        alike = [entry for entry in own if entry.finding.severity is severity]
+        if not is_fault and (fault := next((e for e in own if e.is_fault and e.stands_for(suspicion)), None)):
+            return fault
+        if entry := self._earlier_entry(alike, suspicion):
+            self._extend(entry, suspicion, aside)
+        elif self._is_worth_an_entry(check, suspicion, severity, alike):
+            finding = self._wording.finding(check.name, severity, record.step, suspicion, aside)
+            self.add(entry := Entry(finding, suspicion.cause.kind, suspicion.slots))
+        if entry and entry.is_fault:
+            self._supersede_notes(entry, own)
+            self._settle(check.name)
         return entry
 
-    def _earlier_entry(self, same: list[Entry], suspicion: Suspicion, slots: Ints) -> Entry | None:
-        """The case that a suspicion joins. A fault that has ended reopens only for what it has named before."""
-        names = {*(self._table.names[slot] for slot in slots.tolist()), *suspicion.names}
+    def _is_worth_an_entry(self, check: Check, suspicion: Suspicion, severity: Severity, alike: list[Entry]) -> bool:
+        if check.yields_to_other_checks and (location := suspicion.cause.where.location):
+            others = (entry.finding for entry in self._open_faults() if entry.finding.check != check.name)
+            if any(finding.location == location for finding in others):
+                return False
+        return severity is not Severity.NOTE or len(alike) < _MOST_NOTES
+
+    def _earlier_entry(self, alike: list[Entry], suspicion: Suspicion) -> Entry | None:
+        """The entry that a suspicion joins. A fault that has ended reopens only for what it has named before."""
+        same = [entry for entry in alike if entry.has_the_cause_of(suspicion)]
         if joined := next((entry for entry in same if entry.is_open or not entry.is_fault), None):
             return joined
+        names = self._names(suspicion)
         if not names <= {name for entry in same for name in entry.finding.params}:
             return None
         return max(same, key=lambda entry: len(names.intersection(entry.finding.params)), default=None)
 
-    def _is_same(self, entry: Entry, suspicion: Suspicion, slots: Ints) -> bool:
-        if entry.home_rank is not None:
-            return False
-        # Lines move when a script is edited between a checkpoint and its resumption, and a trace may not be had yet.
-        if entry.dormant_since is not None and len(slots):
-            return bool(np.isin(slots, entry.slots).any())
-        found, known = suspicion.cause.where.location, entry.finding.location
-        if entry.dormant_since is not None and found and known:
-            return (found.function, found.source) == (known.function, known.source)
-        return entry.kind == suspicion.cause.kind and found == known
-
-    def _extend(self, entry: Entry, suspicion: Suspicion, slots: Ints, aside: str) -> None:
-        old = entry.finding
-        entry.slots = np.union1d(entry.slots, slots) if entry.is_open else slots
-        named = set(old.params)
+    def _extend(self, entry: Entry, suspicion: Suspicion, aside: str) -> None:
+        old, named = entry.finding, set(entry.finding.params)
+        all_named = self._names(suspicion) <= named
+        if all_named and entry.is_open and entry.dormant_since is None and np.isin(suspicion.slots, entry.slots).all():
+            return
+        entry.slots = np.union1d(entry.slots, suspicion.slots) if entry.is_open else suspicion.slots
         entry.finding = replace(old, resolved_at=None)
-        if not named.issuperset(suspicion.names):
-            suspicion = replace(suspicion, names=tuple(dict.fromkeys([*old.params, *suspicion.names])))
-            entry.finding = self._wording.finding(old.check, old.severity, old.step, suspicion, slots, aside)
-        elif any(self._table.names[slot] not in named for slot in slots.tolist()):
-            every = np.union1d(entry.slots, [slot for slot, name in enumerate(self._table.names) if name in named])
-            entry.finding = self._wording.finding(
-                old.check, old.severity, old.step, suspicion, every.astype(int), aside
-            )
-        entry.superseded, entry.dormant_since = False, None
+        if not all_named:
+            if suspicion.names:
+                whole = replace(suspicion, names=tuple(dict.fromkeys([*old.params, *suspicion.names])))
+            else:
+                earlier = np.flatnonzero([name in named for name in self._params.names])
+                whole = replace(suspicion, slots=np.union1d(entry.slots, earlier))
+            entry.finding = self._wording.finding(old.check, old.severity, old.step, whole, aside)
+        entry.superseded, entry.dormant_since, entry.seen_at = False, None, suspicion.cause.where.location
         self.changed.add(entry)
 
-    def _amend(self, check: str, record: StepRecord, suspicion: Suspicion) -> None:
+    def _amend(self, check: Check, record: StepRecord, suspicion: Suspicion) -> None:
         for entry in self.entries:
             old = entry.finding
-            if (
-                old.check == check
-                and entry.is_open
-                and not old.location
-                and np.isin(entry.slots, suspicion.slots).any()
-            ):
+            lacks_line = old.check == check.name and entry.is_open and not old.location
+            if lacks_line and np.isin(entry.slots, suspicion.slots).any():
                 self._planner.request_for(suspicion, record.step)
                 if suspicion.cause.where.location:
-                    entry.finding = self._wording.finding(check, old.severity, old.step, suspicion, entry.slots, "")
+                    whole = replace(suspicion, slots=entry.slots)
+                    entry.finding = self._wording.finding(old.check, old.severity, old.step, whole, "")
                     self.changed.add(entry)
 
-    def _supersede_notes(self, fault: Entry) -> None:
-        for note in self.entries:
-            if note.is_open and not note.is_fault and note.finding.check == fault.finding.check and len(note.slots):
+    def _supersede_notes(self, fault: Entry, own: list[Entry]) -> None:
+        for note in (entry for entry in own if entry.is_open and not entry.is_fault):
+            if len(note.slots):
                 note.slots = np.setdiff1d(note.slots, fault.slots)
                 note.superseded = not len(note.slots)
+            else:
+                note.superseded = (note.kind, note.finding.location) == (fault.kind, fault.finding.location)
 
     def _reconsider(self, check: Check, record: StepRecord, entry: Entry) -> None:
         if len(entry.slots):
-            left = entry.slots[~(check.recovered(record, entry.kind) | ~self._table.exists)[entry.slots]]
+            left = entry.slots[~(check.recovered(record, entry.kind) | ~record.params.exists)[entry.slots]]
             if len(left) != len(entry.slots):
                 self.changed.add(entry)
             entry.slots, over = left, not len(left)
         else:
-            over = check.rests_on_traces and bool(record.trace and record.trace.passes) and entry.dormant_since is None
-        if entry.dormant_since is not None and check.name in LEVELS:
+            over = check.would_have_seen(record) and entry.dormant_since is None
+        if entry.dormant_since is not None and check.job:
             over |= record.step - entry.dormant_since > self._options.patience[check.name] + SHORT_FIT
         if over:
             entry.finding = replace(entry.finding, resolved_at=record.step)
@@ -243,13 +259,24 @@ class Ledger:
         if entry in self.changed:
             self._settle(check.name)
 
+    def _accept(self, check: str, chosen: Mask | Ints) -> None:
+        self.memories[check].column("accepted", False)[chosen] = True
+        self._settle(check)
+
     def _settle(self, check: str) -> None:
-        settled = self._table.settled(check)
-        settled[:] = self._table.column(f"accepted_{check}", False)
-        for entry in self.entries:
-            if entry.finding.check == check and entry.is_open and entry.is_fault and entry.dormant_since is None:
+        settled = self.memories[check].settled
+        settled[:] = self.memories[check].column("accepted", False)
+        for entry in self._open_faults():
+            if entry.finding.check == check and entry.dormant_since is None:
                 settled[entry.slots] = True
 
+    def _open_faults(self) -> Iterator[Entry]:
+        return (entry for entry in self.entries if entry.is_open and entry.is_fault)
 
-def _holds_all(entry: Entry, suspicion: Suspicion, slots: Ints) -> bool:
-    return bool(np.isin(slots, entry.slots).all()) and set(suspicion.names) <= set(entry.finding.params)
+    def _names(self, suspicion: Suspicion) -> set[str]:
+        return {*(self._params.names[slot] for slot in suspicion.slots.tolist()), *suspicion.names}
+
+
+def _narrowed(suspicion: Suspicion, chosen: Mask) -> Suspicion:
+    lasted = None if suspicion.lasted is None else suspicion.lasted[chosen]
+    return replace(suspicion, slots=suspicion.slots[chosen], lasted=lasted)

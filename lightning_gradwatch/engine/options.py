@@ -4,100 +4,78 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any
 
-from ..core.catalogue import ABOUT_THE_WATCHER, ALL_NAMES, CHECKS_OF_JOB, STATISTICS
-from ..core.patterns import Ignore, Pattern, unknown_check
-from ..findings import Finding, Severity
+from ..checks import ALL_NAMES, CHECKS, checks_of
+from ..core.boundary import INTERNAL_ERROR
+from ..core.facts import Fact, Job
+from ..core.options import Options
+from ..core.patterns import Pattern
+from ..findings import Severity
+from .ignore import parse_ignore, unknown_check
 
-Detail = Literal["total", "layer", "parameter"]
-Explain = bool | Literal["always"]
+
+def parse_options(
+    jobs: Iterable[Job],
+    *,
+    strict: Any = False,
+    ignore: Any = (),
+    frozen: Any = (),
+    patience: Any = 100,
+    log_every_n_steps: Any = None,
+    check_every_n_steps: Any = 1,
+    detail: Any = "layer",
+    histograms: Any = False,
+    explain: Any = True,
+    report: Any = True,
+    verbose: Any = True,
+) -> Options:
+    jobs = frozenset(jobs)
+    scope = [*(check.name for check in CHECKS if check.job is None or check.job in jobs), INTERNAL_ERROR]
+    return Options(
+        *_work(jobs),
+        stop_at=_stop_at(strict, scope),
+        ignore=tuple(parse_ignore(text, scope) for text in _strings("ignore", ignore)),
+        frozen=tuple(map(Pattern, _strings("frozen", frozen))),
+        patience=dict.fromkeys(scope, positive("patience", patience)),
+        log_every_n_steps=None if log_every_n_steps is None else positive("log_every_n_steps", log_every_n_steps),
+        check_every_n_steps=positive("check_every_n_steps", check_every_n_steps),
+        detail=_choice("detail", detail, ("total", "layer", "parameter")),
+        histograms=_choice("histograms", histograms, (True, False)),
+        explain=_choice("explain", explain, (True, False, "always")),
+        report=_report(report),
+        verbose=_choice("verbose", verbose, (True, False)),
+    )
 
 
-@dataclass(frozen=True)
-class Options:
-    jobs: frozenset[str]
-    stop_at: Mapping[str, Severity]
-    """For each strict check, the lowest severity that raises."""
-    ignore: tuple[Ignore, ...]
-    frozen: tuple[Pattern, ...]
-    patience: Mapping[str, int]
-    """For each check of these jobs, its patience."""
-    log_every_n_steps: int | None
-    check_every_n_steps: int
-    detail: Detail
-    histograms: bool
-    explain: Explain
-    report: bool | str
-    verbose: bool
+def merge_options(parts: Sequence[Options]) -> Options:
+    """Each part keeps its say over its own checks; where all share one thing, the most thorough wish wins."""
+    stats = next((part for part in parts if Job.STATISTICS in part.jobs), parts[0])
+    reports = [part.report for part in parts]
+    return Options(
+        *_work(frozenset(job for part in parts for job in part.jobs)),
+        stop_at={check: severity for part in parts for check, severity in part.stop_at.items()},
+        ignore=tuple(rule for part in parts for rule in part.ignore),
+        frozen=tuple(pattern for part in parts for pattern in part.frozen),
+        patience={check: steps for part in parts for check, steps in part.patience.items()},
+        log_every_n_steps=min((part.log_every_n_steps for part in parts if part.log_every_n_steps), default=None),
+        check_every_n_steps=min(part.check_every_n_steps for part in parts),
+        detail=stats.detail,
+        histograms=stats.histograms,
+        explain=max((part.explain for part in parts), key=(False, True, "always").index),
+        report=next((report for report in reports if isinstance(report, str)), all(reports)),
+        verbose=any(part.verbose for part in parts),
+    )
 
-    @property
-    def checks(self) -> tuple[str, ...]:
-        return tuple(name for name in ALL_NAMES if name in self.patience and name not in ABOUT_THE_WATCHER)
 
-    def shows(self, finding: Finding) -> bool:
-        """Whether a finding is one of these jobs', and no internal error that is ignored."""
-        ignored = finding.check == "internal_error" and any(rule.covers_all(finding.check) for rule in self.ignore)
-        return finding.check in self.patience and not ignored
-
-    def stops_on(self, finding: Finding) -> bool:
-        return finding.check in self.stop_at and finding.severity.rank >= self.stop_at[finding.check].rank
-
-    @classmethod
-    def parse(
-        cls,
-        jobs: Iterable[str],
-        *,
-        strict: Any = False,
-        ignore: Any = (),
-        frozen: Any = (),
-        patience: Any = 100,
-        log_every_n_steps: Any = None,
-        check_every_n_steps: Any = 1,
-        detail: Any = "layer",
-        histograms: Any = False,
-        explain: Any = True,
-        report: Any = True,
-        verbose: Any = True,
-    ) -> Options:
-        jobs = frozenset(jobs)
-        scope = [*(name for job in jobs for name in CHECKS_OF_JOB[job]), *ABOUT_THE_WATCHER]
-        return cls(
-            jobs=jobs,
-            stop_at=_stop_at(strict, scope),
-            ignore=tuple(Ignore.parse(text, scope) for text in _strings("ignore", ignore)),
-            frozen=tuple(map(Pattern, _strings("frozen", frozen))),
-            patience=dict.fromkeys(scope, positive("patience", patience)),
-            log_every_n_steps=None if log_every_n_steps is None else positive("log_every_n_steps", log_every_n_steps),
-            check_every_n_steps=positive("check_every_n_steps", check_every_n_steps),
-            detail=_choice("detail", detail, ("total", "layer", "parameter")),
-            histograms=_choice("histograms", histograms, (True, False)),
-            explain=_choice("explain", explain, (True, False, "always")),
-            report=_report(report),
-            verbose=_choice("verbose", verbose, (True, False)),
-        )
-
-    @classmethod
-    def merge(cls, parts: Sequence[Options]) -> Options:
-        """Each part keeps its say over its own checks; where all share one thing, the most thorough wish wins."""
-        stats = next((part for part in parts if STATISTICS in part.jobs), parts[0])
-        reports = [part.report for part in parts]
-        return cls(
-            jobs=frozenset(job for part in parts for job in part.jobs),
-            stop_at={check: severity for part in parts for check, severity in part.stop_at.items()},
-            ignore=tuple(rule for part in parts for rule in part.ignore),
-            frozen=tuple(pattern for part in parts for pattern in part.frozen),
-            patience={check: steps for part in parts for check, steps in part.patience.items()},
-            log_every_n_steps=min((part.log_every_n_steps for part in parts if part.log_every_n_steps), default=None),
-            check_every_n_steps=min(part.check_every_n_steps for part in parts),
-            detail=stats.detail,
-            histograms=stats.histograms,
-            explain=max((part.explain for part in parts), key=(False, True, "always").index),
-            report=next((report for report in reports if isinstance(report, str)), all(reports)),
-            verbose=any(part.verbose for part in parts),
-        )
+def _work(jobs: frozenset[Job]) -> tuple[frozenset[Job], tuple[str, ...], frozenset[Fact]]:
+    """The jobs, their checks, and the facts that have to be collected for them."""
+    checks = checks_of(jobs)
+    facts = {Fact.GRADIENTS}.union(*(check.needs | check.uses for check in checks))
+    if Job.STATISTICS in jobs:
+        facts |= {Fact.STATISTICS, Fact.WEIGHT_CHANGES}  # the latter for the size of each update
+    return jobs, tuple(check.name for check in checks if check.job), frozenset(facts)
 
 
 def positive(name: str, value: Any) -> int:
@@ -131,7 +109,7 @@ def _stop_at(strict: Any, scope: Sequence[str]) -> dict[str, Severity]:
         return {}
     if strict is True or (isinstance(strict, str) and strict in ("error", "warning")):
         severity = Severity.WARNING if strict == "warning" else Severity.ERROR
-        return {name: severity for name in scope if name not in ABOUT_THE_WATCHER}
+        return {check.name: severity for check in CHECKS if check.job and check.name in scope}
     if not isinstance(strict, Iterable):
         raise TypeError(f"strict must be True, False, 'warning' or check names, got {strict!r}")
     names = _strings("strict", strict)
@@ -140,7 +118,8 @@ def _stop_at(strict: Any, scope: Sequence[str]) -> dict[str, Severity]:
             raise ValueError(f"strict must be True, False, 'warning' or check names, got {unknown_check(name)}")
         if name not in scope:
             raise ValueError(f"strict names {name!r}, which this callback does not run; it runs: {', '.join(scope)}")
-    return {name: Severity.NOTE if name == "not_observed" else Severity.WARNING for name in names}
+    notes_only = {check.name for check in CHECKS if check.severity is Severity.NOTE}
+    return {name: Severity.NOTE if name in notes_only else Severity.WARNING for name in names}
 
 
 def _report(report: Any) -> bool | str:

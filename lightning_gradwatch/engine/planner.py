@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ..core.options import Options
 from ..core.plan import ORDINARY, SKIPPED, Plan
 from ..core.suspicion import Need, Suspicion
-from .options import Options
 
 _FIRST_AUDITS = (0, 1, 2)
 _FIRST_TRACES = (0, 1)
@@ -14,7 +14,9 @@ _SETTLED = 19
 """By this step zero initialisations have opened, and a high learning rate has done its harm."""
 _LATER_TRACES = (199, 999, 4999, 24999)
 _TRACED_BOUNDARIES = 2
+"""What happens between epochs shows at the first two."""
 _BOUNDARY_SPACING = 20
+"""The fewest steps between two audits of a boundary, as an epoch may be one step long."""
 _DEFAULT_INTERVAL = 50
 
 
@@ -29,7 +31,7 @@ class _Allowance:
         self._left = min(self._most, self._left + max(0, step - self._step) * self._rate)
         self._step = step
         allowed = self._left >= 1
-        self._left -= allowed
+        self._left -= 1 if allowed else 0
         return allowed
 
     def next_due(self) -> int:
@@ -38,6 +40,8 @@ class _Allowance:
 
 
 class Planner:
+    """Gives each step a plan, from a fixed timetable and from what suspicions ask for."""
+
     def __init__(self, options: Options, first_step: int, log_every: int, *, fixed: bool) -> None:
         """A `fixed` schedule ignores suspicions, so that all ranks keep to the same one."""
         self._first = first_step
@@ -86,6 +90,8 @@ class Planner:
         audit = compare or trace or need >= Need.AUDIT or self._boundary[0] == step
         anchor = self._checks and (self.every == 1 or self._boundary[0] == step + 1) and self._audit_follows(step)
         self._quiet_until = self._next_event(step) - 1
+        if self._fixed:  # there is nothing to trace, and what one rank measures all must
+            audit, trace, anchor = compare, False, False
         check = shared or audit or anchor or bool(need)
         return Plan(check, audit or bool(need), audit, trace, anchor and not audit, log, shared, compare)
 

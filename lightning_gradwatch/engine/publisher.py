@@ -1,4 +1,4 @@
-"""Decides what is published when, and keeps a failing output from harming the run or the other outputs."""
+"""Decides what is published when."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import math
 import time
 from collections.abc import Sequence
 
-from ..core.catalogue import STATISTICS
+from ..core.facts import Job
 from ..core.notices import warn
+from ..core.options import Options
 from ..core.record import StepRecord
 from ..findings import Severity, worst_first
-from ..observe.base import Observer
+from ..observe.scene import Scene
 from ..outputs import picture
 from ..outputs.delivery import Delivery
 from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics
@@ -18,18 +19,19 @@ from ..outputs.sink import Sink
 from ..outputs.status import Status
 from ..outputs.timeline import Timeline
 from .ledger import Ledger
-from .options import Options
 
 _SECONDS_BETWEEN_PICTURES = 600.0
 _SECONDS_BETWEEN_PICTURES_OF_FAULTS = 30.0
 
 
 class Publisher:
-    def __init__(self, options: Options, observer: Observer, ledger: Ledger, sinks: Sequence[Sink]) -> None:
-        self._options, self._observer, self._ledger = options, observer, ledger
+    """Turns the ledger and the statistics into events for the outputs."""
+
+    def __init__(self, options: Options, scene: Scene, ledger: Ledger, sinks: Sequence[Sink]) -> None:
+        self._options, self._scene, self._ledger = options, scene, ledger
         self._delivery = Delivery(sinks)
         self.incomplete = False
-        self._statistics = Statistics(options.detail, observer.table) if STATISTICS in options.jobs else None
+        self._statistics = Statistics(options.detail, scene.params) if Job.STATISTICS in options.jobs else None
         self._epoch = EpochSummary() if self._statistics else None
         self._timeline = Timeline()
         self._flags: dict[str, float] = {}
@@ -41,9 +43,9 @@ class Publisher:
     def note(self, record: StepRecord) -> None:
         """Add a step to the history."""
         nonfinite = record.params.nothing() if record.nonfinite is None else record.nonfinite.params.copy()
-        for history in record.histories:
-            if history.weights_nonfinite and record.nonfinite is None:
-                nonfinite[history.slots] = ~record.params.is_none[history.slots]
+        for optimizer in record.optimizers:
+            if optimizer.weights_nonfinite and record.nonfinite is None:
+                nonfinite[optimizer.slots] = ~record.params.is_none[optimizer.slots]
         self._timeline.add_gradients(record.step, record.params, nonfinite)
         self._take_norms(record.step)
 
@@ -70,19 +72,17 @@ class Publisher:
             warn(f"GradWatch: {picture.HINT}")
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
-        step, statistics_collector = status.step, self._observer.statistics_collector
+        step, scene = status.step, self._scene
         self._take_norms(step)
         values: dict[str, float] = {}
         if log and self._statistics:
-            if statistics_collector.taken_at > self._last_log:
-                values = self._statistics.values(statistics_collector.figures)
+            if scene.stats.taken_at > self._last_log:
+                values = self._statistics.values(scene.stats)
                 if (ratio := values.get("gradwatch/update_ratio")) is not None:
                     self._timeline.update_ratios.add(step, ratio)
-            if (
-                statistics_collector.taken_at != step and status.outcome != "running"
-            ):  # the run stopped on an ordinary step
+            if scene.stats.taken_at != step and status.outcome != "running":  # the run stopped on an ordinary step
                 values = {"gradwatch/grad_norm": self._last_norm} if self._timeline.norms.steps else {}
-            status.histograms, statistics_collector.histograms = statistics_collector.histograms, {}
+            status.histograms, scene.histograms = scene.histograms, {}
         if self._options.checks and (flags := self._flag_values(status)) and (log or flags != self._flags):
             values.update(flags)
             self._flags = flags
@@ -109,7 +109,7 @@ class Publisher:
         }
 
     def _take_norms(self, step: int) -> None:
-        histories = self._observer.histories
+        histories = [reader.history for reader in self._scene.optimizers.readers]
         if norms := [norm for history in histories for norm in history.unlogged]:
             self._last_norm = math.hypot(*(history.unlogged[-1] for history in histories if history.unlogged))
             for history in histories:
@@ -119,15 +119,15 @@ class Publisher:
                 self._epoch.add(norms)
 
     def _status(self, step: int, *, cannot_reach_rank_zero: bool = False) -> Status:
-        observer = self._observer
+        scene = self._scene
         return Status(
             step,
-            step + observer.earlier_steps + 1,
+            step + scene.earlier_steps + 1,
             worst_first(entry.finding for entry in self._ledger.entries if not entry.superseded),
             self._ledger.findings,
             self._options.checks,
-            observer.table,
-            observer.statistics_collector.figures,
+            scene.params,
+            scene.stats,
             self._timeline,
             lambda: [*self._statistics.keys(), *EPOCH_KEYS] if self._statistics else [],
             incomplete=self.incomplete,

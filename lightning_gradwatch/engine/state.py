@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from ..core.memory import Memory
 from ..core.notices import warn
-from ..core.params import HISTORY, ParamTable
+from ..core.params import Params
+from ..core.record import LossHistory
 from ..findings import Finding
-from .ledger import Entry
+from .entry import Entry
+from .saved_memory import SavedMemory, dump_memory, parse_memory, restore_memory
 from .watcher import Watcher
 
 FORMAT = 1
-_STORED_AS = {"log10_rms": "level"}
+# The keys of "history" as checkpoints have them, and the columns that they stand for.
+_HISTORY = {
+    **{name: name for name in ("steps", "absent", "absent_since", "longest_gap", "is_none", "had_any", "had_nonzero")},
+    **{name: name for name in ("has_moved", "best", "first", "resting_since", "owed_since")},
+    "level": "log10_rms",
+}
+_TINY_SINCE = "vanishing_grad", "tiny_since"
+"""One check's column, which the format has always kept in "history"."""
 
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint's state, after it has been checked."""
+
     step: int
     watched_steps: int
     sizes: dict[str, int]
@@ -28,7 +40,8 @@ class Saved:
     entries: list[tuple[Entry, list[str]]]
     """Each with the parameters that it still flags."""
     histories: list[tuple[int, float, float, list[float]]]
-    loss: tuple[float, float]
+    loss: LossHistory
+    memories: dict[str, SavedMemory]
 
     @property
     def findings(self) -> list[Finding]:
@@ -36,29 +49,34 @@ class Saved:
 
 
 def dump(watcher: Watcher) -> dict[str, Any]:
-    observer, table = watcher.observer, watcher.observer.table
-    for history in observer.histories:
+    scene, ledger, params = watcher.scene, watcher.ledger, watcher.scene.params
+    histories = [reader.history for reader in scene.optimizers.readers]
+    for history in histories:
         history.fold()
-    slots = _parameters(table)
+    slots = _parameters(params)
     entries = [
         {
             **entry.finding.to_dict(),
             "kind": entry.kind,
             "superseded": entry.superseded,
-            "flagged": [table.names[slot] for slot in entry.slots.tolist()],
+            "flagged": [params.names[slot] for slot in entry.slots.tolist()],
         }
-        for entry in watcher.ledger.entries
+        for entry in ledger.entries
     ]
+    check, column = _TINY_SINCE
+    tiny_since = ledger.memories.get(check, Memory(params, 0)).column(column, -1)
+    columns = {key: getattr(params, name) for key, name in _HISTORY.items()} | {column: tiny_since}
     return {
         "format": FORMAT,
-        "step": int(observer.step),
-        "watched_steps": int(observer.step + observer.earlier_steps + 1),
-        "names": [table.names[slot] for slot in slots],
-        "sizes": table.size[slots].tolist(),
-        "history": {_STORED_AS.get(column, column): getattr(table, column)[slots].tolist() for column in HISTORY},
+        "step": int(scene.step),
+        "watched_steps": int(scene.watched_steps),
+        "names": [params.names[slot] for slot in slots],
+        "sizes": params.size[slots].tolist(),
+        "history": {key: values[slots].tolist() for key, values in columns.items()},
         "findings": entries,
-        "tracks": [[t.steps, float(t.peak), float(t.first), list(map(float, t.totals))] for t in observer.histories],
-        "loss": [observer.loss.first, observer.loss.latest],
+        "tracks": [[h.steps, float(h.peak), float(h.first), list(map(float, h.totals))] for h in histories],
+        "loss": [scene.loss.first, scene.loss.latest],
+        "memory": {check: dump_memory(memory, params) for check, memory in ledger.memories.items()},
     }
 
 
@@ -69,11 +87,15 @@ def parse(state: Mapping[str, Any]) -> Saved | None:
             _start_afresh(f"has format {state['format']!r}, and this version of the package reads format {FORMAT}")
             return None
         sizes = {str(name): int(size) for name, size in zip(state["names"], state["sizes"], strict=True)}
-        blank = ParamTable()
+        blank = Params()
         columns = {
-            name: np.array(state["history"][_STORED_AS.get(name, name)], getattr(blank, name).dtype).reshape(len(sizes))
-            for name in HISTORY
+            name: np.array(state["history"][key], getattr(blank, name).dtype).reshape(len(sizes))
+            for key, name in _HISTORY.items()
         }
+        memories = {check: parse_memory(kept) for check, kept in state.get("memory", {}).items()}
+        check, column = _TINY_SINCE
+        tiny_since = dict(zip(sizes, map(int, state["history"][column]), strict=True))
+        memories.setdefault(check, SavedMemory({}, [])).columns[column] = -1, tiny_since
         entries = [
             (
                 Entry(Finding.from_dict(item), str(item["kind"]), superseded=bool(item["superseded"])),
@@ -84,44 +106,37 @@ def parse(state: Mapping[str, Any]) -> Saved | None:
         histories = [
             (int(n), float(peak), float(first), [*map(float, last)]) for n, peak, first, last in state["tracks"]
         ]
-        first_loss, latest_loss = map(float, state["loss"])
-        return Saved(
-            int(state["step"]),
-            int(state["watched_steps"]),
-            sizes,
-            columns,
-            entries,
-            histories,
-            (first_loss, latest_loss),
-        )
-    except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
+        first, latest = map(float, state["loss"])
+        steps = int(state["step"]), int(state["watched_steps"])
+        return Saved(*steps, sizes, columns, entries, histories, LossHistory(first, latest), memories)
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
         _start_afresh(f"is damaged ({type(error).__name__}: {error})")
         return None
 
 
 def restore(watcher: Watcher, saved: Saved) -> None:
-    observer, table = watcher.observer, watcher.observer.table
-    sizes = {table.names[slot]: int(table.size[slot]) for slot in _parameters(table)}
+    scene, ledger, params = watcher.scene, watcher.ledger, watcher.scene.params
+    sizes = {params.names[slot]: int(params.size[slot]) for slot in _parameters(params)}
     if odd := sorted({name for name, _ in set(sizes.items()) ^ set(saved.sizes.items())}):
         _start_afresh(f"belongs to a different model ({odd[0]} is not the same)")
         return
-    slot_of = {name: slot for slot, name in enumerate(table.names)}
+    slot_of = {name: slot for slot, name in enumerate(params.names)}
     for column, values in saved.columns.items():
-        getattr(table, column)[[slot_of[name] for name in saved.sizes]] = values
+        getattr(params, column)[[slot_of[name] for name in saved.sizes]] = values
     for entry, flagged in saved.entries:
         slots = np.array([slot_of[name] for name in flagged if name in slot_of], np.int64)
-        watcher.ledger.entries.append(
-            Entry(entry.finding, entry.kind, slots, entry.superseded, dormant_since=observer.step)
-        )
-    for history, (steps, peak, first, totals) in zip(observer.histories, saved.histories, strict=False):
-        history.steps, history.peak, history.first = steps, peak, first
-        history.totals.extend(totals)
-    observer.loss.first, observer.loss.latest = saved.loss
-    observer.earlier_steps += saved.watched_steps
+        ledger.entries.append(replace(entry, slots=slots, dormant_since=scene.step))
+    for check in saved.memories.keys() & ledger.memories.keys():
+        restore_memory(ledger.memories[check], saved.memories[check], slot_of)
+    for reader, (steps, peak, first, totals) in zip(scene.optimizers.readers, saved.histories, strict=False):
+        reader.history.steps, reader.history.peak, reader.history.first = steps, peak, first
+        reader.history.totals.extend(totals)
+    scene.loss = saved.loss
+    scene.earlier_steps += saved.watched_steps
 
 
-def _parameters(table: ParamTable) -> list[int]:
-    slots: list[int] = np.flatnonzero(table.exists & ~table.is_buffer).tolist()
+def _parameters(params: Params) -> list[int]:
+    slots: list[int] = np.flatnonzero(params.exists & ~params.is_buffer).tolist()
     return slots
 
 

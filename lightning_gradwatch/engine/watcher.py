@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..checks import CHECKS
-from ..checks.base import Check
+from ..checks import checks_of
 from ..core.arrays import Mask
 from ..core.boundary import WHOLE, Boundary
-from ..core.patterns import unmatched
+from ..core.facts import Fact
+from ..core.options import Options
+from ..core.params import Params
 from ..core.plan import ORDINARY, SKIPPED
 from ..core.record import StepRecord
-from ..distributed.ranks import Agreement
+from ..distributed.ranks import Agreement, NotMeasured
 from ..findings import Finding, GradWatchError
-from ..observe.base import Observer
-from ..observe.collectors.tracing import Tracing
-from ..observe.local import LocalObserver
+from ..observe.observer import Observer
 from ..observe.run import Run
-from ..observe.sharded import ShardedObserver
+from ..observe.scene import Scene
 from ..outputs.sink import Sink
+from .checking import CheckRunner
+from .entry import Entry
 from .exchange import Exchange
-from .ledger import Entry, Ledger
-from .options import Options
+from .ignore import unmatched
+from .ledger import Ledger
 from .planner import Planner
 from .publisher import Publisher
 
-_TRACED_MICRO_BATCHES = 3
-_MOST_FAILURES_OF_A_CHECK = 3
 _MEASURING, _LOGGING = "measuring", "logging"
+
+
+class _Life(Enum):
+    """Whether a watcher still works."""
+
+    WATCHING = auto()
+    BROKEN = auto()
+    """It measures nothing more, but still meets the other ranks and reports."""
+    FINISHED = auto()
 
 
 class Watcher:
@@ -43,60 +53,53 @@ class Watcher:
 
     def __init__(self, run: Run, options: Options, sinks: Sequence[Sink], boundary: Boundary) -> None:
         self.run, self.options, self._boundary = run, options, boundary
+        params = Params()
         self.planner = Planner(options, run.first_step, run.log_every, fixed=run.shards is not None)
-        self.observer: Observer
-        self._tracing: Tracing | None = None
-        if run.shards:
-            self.observer = ShardedObserver(run, options, run.shards)
-        else:
-            self.observer = LocalObserver(run, options, self.planner, self._guarded, boundary)
-            self._tracing = self.observer.tracing
-        self.ledger = Ledger(options, self.observer.table, self.planner)
-        self.publisher = Publisher(options, self.observer, self.ledger, sinks)
-        self.finished = False
+        self.ledger = Ledger(options, params, self.planner)
+        self.scene = Scene(run, options, params, self.ledger, self.planner.request, boundary, self._guarded)
+        self.observer = Observer(self.scene)
+        self.publisher = Publisher(options, self.scene, self.ledger, sinks)
         self.before_last_report: Callable[[], None] = lambda: None
-        self._exchange = Exchange(run.ranks, self.observer, self.ledger, boundary) if run.ranks else None
-        wanted = (*options.checks, *["not_observed"] * bool(options.checks))
-        self._checks = [kind(self.ledger.patience(kind.name)) for kind in CHECKS if kind.name in wanted]
-        self._failures: Counter[str] = Counter()
-        self._off = self._paused_for_update = self._starts_epoch = self._ends_epoch = False
-        self._step, self._plan, self._micro_batches = run.first_step, SKIPPED, 0
+        self._checks = CheckRunner(self.ledger, boundary)
+        self._exchange = Exchange(run.ranks, params, self.ledger, boundary) if run.ranks else None
+        self._tracing = self.observer.tracing
+        self._life, self._step, self._plan = _Life.WATCHING, run.first_step, SKIPPED
+        self._paused_for_update = self._starts_epoch = self._ends_epoch = False
+        for check in checks_of(options.jobs):
+            self.ledger.enable(check)
         self.ledger.follow_names()
         for part, finding in boundary.failures.items():
             self._part_failed(part, finding)
         boundary.step, boundary.on_failure = lambda: self._step, self._part_failed
 
+    @property
+    def finished(self) -> bool:
+        return self._life is _Life.FINISHED
+
     def complaints(self) -> list[str]:
         """About the entries of `ignore` and `frozen` that match nothing."""
-        return unmatched(self.options.ignore, self.options.frozen, self.observer.registry.all_names)
+        return unmatched(self.options.ignore, self.options.frozen, self.scene.registry.all_names)
 
     def agree(self) -> None:
         """Settle with the other ranks on which steps all of them look closely."""
         assert self.run.ranks
-        options, planner = self.options, self.planner
+        options, planner, run = self.options, self.planner, self.run
         stops = repr((options.checks, sorted(options.stop_at.items()), [rule.text for rule in options.ignore]))
-        own = Agreement(
-            self.run.layout, self.run.first_step, planner.interval, planner.every, bool(options.checks), stops
-        )
+        own = Agreement(run.layout, run.first_step, planner.interval, planner.every, bool(options.checks), stops)
         if terms := self.run.ranks.agree(own):
             planner.set_intervals(terms.log_every_n_steps, terms.check_every_n_steps)
+            for check, memory in self.ledger.memories.items():
+                memory.patience = math.ceil(options.patience[check] / planner.every)
 
     def begin(self, step: int, *, ends_step: bool = True, ends_epoch: bool = False, ends_fit: bool = False) -> None:
         """A batch starts. With accumulation, several batches make one step."""
-        self._micro_batches = self._micro_batches + 1 if step == self._step else 1
         self._starts_epoch |= self._ends_epoch
-        self._step, self._ends_epoch = step, ends_epoch
-        last_plan = self._plan
+        self._step, self._ends_epoch, last_plan = step, ends_epoch, self._plan
         self._plan = self.planner.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step)
         if self._plan is last_plan is ORDINARY:  # most steps, on which every call counts
-            self.observer.step = step
-            return
-        self._guarded(self.observer.begin, step, self._plan)
-        if self._tracing and (tracer := self._tracing.tracer):
-            if ends_step or self._micro_batches <= _TRACED_MICRO_BATCHES:
-                tracer.resume()
-            else:
-                tracer.pause()
+            self.scene.step = step
+        else:
+            self._guarded(self.observer.batch_starts, step, self._plan, ends_step, resumes=False)
 
     def before_backward(self, loss: Tensor) -> None:
         if self._plan.check and (record := self._guarded(self.observer.before_backward, loss)):
@@ -112,69 +115,67 @@ class Watcher:
 
     def add_up_gradients(self, optimizer: Optimizer) -> None:
         """Under sharding, all ranks call this before the update on each step on which they meet."""
-        assert self.run.ranks
-        total = self.run.ranks.add_up(self._guarded(self.observer.gradient_figures, optimizer))
-        if total is not None and (record := self._guarded(self.observer.take_gradients, optimizer, total)):
+        if record := self._measure_together(self.observer.before_sharded_update, optimizer):
             self._interrupt(record, optimizer)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._tracing and self._tracing.tracer:
-            self._paused_for_update |= self.pause()
-        if record := self._guarded(self.observer.before_update, optimizer):
+            self._paused_for_update |= self.pause_trace()
+        if not self.run.shards and (record := self._guarded(self.observer.before_update, optimizer)):
             self._interrupt(record, optimizer)
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        self._guarded(self.observer.after_update, optimizer)
-        self._resume_after_update()
-
-    def update_failed(self, optimizer: Optimizer) -> None:
-        """The optimizer's step raised, and the training has gone on."""
-        self._guarded(self.observer.update_failed, optimizer)
-        self._resume_after_update()
+    def after_update(self, optimizer: Optimizer, *, failed: bool = False) -> None:
+        """An update that `failed` has raised, and the training has gone on."""
+        if not self.run.shards:
+            self._guarded(self.observer.update_failed if failed else self.observer.after_update, optimizer)
+        if self._paused_for_update:
+            self._paused_for_update = False
+            self.resume_trace()
 
     def registered(self, module: Any, name: str, value: Any) -> None:
         """Some module has been given a parameter or a submodule."""
-        self._guarded(self.observer.registered, module, name, value)
+        if not self.run.shards:
+            self._guarded(self.scene.registry.registered, module, name, value)
 
     def end(self, *, meets: bool = False) -> None:
         """The last batch of a step is over. If the ranks meet now, all of them are here."""
-        if self.finished:
+        if self._life is _Life.FINISHED:
             return
-        plan, step = self._plan, self._step
-        if meets and self.run.shards and self.run.ranks:
-            total = self.run.ranks.add_up(self._guarded(self.observer.weight_figures))
-            self._guarded(self.observer.take_weights, total)
-        record: StepRecord | None = self._guarded(self.observer.end) if plan.check else None
-        if self._tracing and (self._tracing.tracer or self._tracing.lingering):
-            self._tracing.abandon()
-        if record:
-            record.starts_epoch = self._starts_epoch
+        plan, tracing = self._plan, self._tracing
+        if meets and self.run.shards:
+            record = self._measure_together(self.observer.step_ends)
+        else:
+            record = self._guarded(self.observer.step_ends) if plan.check else None
+        if tracing and (tracing.tracer or tracing.lingering):
+            tracing.close()
+        if record and self._starts_epoch:
+            record = replace(record, starts_epoch=True)
         self._starts_epoch = False
         fatal = self._meet(record) if meets else self._judge_alone(record)
         if plan.log or self._ends_epoch or record or self.ledger.changed:
             self._publish(record, log=plan.log, ends_epoch=self._ends_epoch)
         if fatal:
             self._stop(fatal)
-        if self._tracing and not self._off and self.planner.traces(step + 1):
-            self._guarded(self._tracing.open)  # from here, so that it sees the writes between the batches
+        if tracing and self.planner.traces(self._step + 1):
+            self._guarded(tracing.open)
 
     def meet(self) -> None:
         """The ranks meet in the middle of a step, as they do when an epoch ends there."""
-        if self.run.shards and self.run.ranks:
-            self.run.ranks.add_up(None)
+        if self.run.shards:
+            self._measure_together(bool)
         if fatal := self._meet(None):
             self._stop(fatal)
 
     def cancel_step(self) -> None:
         """The step that has begun will not take place."""
-        self._step = self.observer.step = self._step - 1
+        self._step = self.scene.step = self._step - 1
 
-    def pause(self) -> bool:
+    def pause_trace(self) -> bool:
         """Keep what follows out of a trace that is being taken. Returns whether one was."""
         tracer = self._tracing.tracer if self._tracing else None
         return tracer is not None and tracer.pause()
 
-    def resume(self) -> None:
+    def resume_trace(self) -> None:
         if self._tracing and self._tracing.tracer:
             self._tracing.tracer.resume()
 
@@ -183,22 +184,21 @@ class Watcher:
         if self.finished:
             return
         if self._tracing:
-            self._tracing.abandon()
-        if record := self._guarded(self.observer.new_record):
-            record.final = True
+            self._tracing.close()
+        record = self._guarded(partial(self.observer.record, final=True))
         if fatal := self._meet(record) if self._together else self._judge_alone(record):
             self._stop(fatal, failed=False)
 
     def explain_failure(self) -> None:
         """An exception is on its way out. It may be one whose cause can be named."""
-        if not self.finished and (record := self._guarded(self.observer.on_exception)):
+        if record := self._guarded(self.observer.on_exception):
             self._judge(record, urgent=True)
 
     def close(self, *, failed: bool) -> None:
         """Take everything off the run, and flush the outputs. It makes no collective. Only the first call counts."""
         if self.finished:
             return
-        self.finished = self._off = True
+        self._life = _Life.FINISHED
         self._boundary.run(WHOLE, self.observer.close)
         if self.run.ranks:
             self.run.ranks.leave()
@@ -210,56 +210,53 @@ class Watcher:
     def _together(self) -> bool:
         return self.run.ranks is not None and self.run.ranks.together
 
-    def _resume_after_update(self) -> None:
-        if self._paused_for_update:
-            self._paused_for_update = False
-            self.resume()
+    def _judge(self, record: StepRecord, *, urgent: bool = False) -> None:
+        self.publisher.incomplete |= any(Fact.GRADIENTS in setup.facts for setup in record.hidden)
+        self._checks.judge(record, urgent=urgent)
 
     def _judge_alone(self, record: StepRecord | None) -> list[Finding]:
         """Returns what stops the run. Ranks that are together stop only when they meet."""
         if record:
-            self._judge(record, urgent=False)
+            self._judge(record)
         return self.ledger.fatal() if self.ledger.changed and not self._together else []
 
     def _meet(self, record: StepRecord | None) -> list[Finding]:
         assert self._exchange
-        checksums = None
-        if record and not record.final and self._plan.compare and "rank_mismatch" in self.options.checks:
-            checksums = self._guarded(self.observer.checksums)
+        differences = self.observer.collectors.get(Fact.RANK_DIFFERENCES)
+        compares = record and not record.final and self._plan.compare
+        checksums = self._guarded(differences.checksums) if differences and compares else None
 
         def judge(mismatch: Mask | None) -> None:
             if record:
-                record.mismatch = mismatch
-                self._judge(record, urgent=False)
+                self._judge(replace(record, mismatch=mismatch))
 
         fatal = self._exchange.meet(checksums, judge)
         return (self.ledger.fatal() or fatal) if fatal or not self._together else []
 
     def _interrupt(self, record: StepRecord, optimizer: Optimizer | None = None) -> None:
-        running = self.pause()
+        running, earlier = self.pause_trace(), self.ledger.fatal()
         self._judge(record, urgent=True)
         self._boundary.run(_LOGGING, self.publisher.note, record)
-        if fatal := self.ledger.fatal():
-            if not self._together or record.graphless_loss:
-                self._stop(fatal)
-            if self._exchange and self._stops_every_rank(record, fatal):
+        fatal = self.ledger.fatal()
+        if fatal and (not self._together or record.graphless_loss):
+            self._stop(fatal)
+        if fatal != earlier and optimizer and self._exchange:
+            if self._stops_every_rank(record):
                 self._exchange.take_unsent()  # rank 0 has the same before it
                 self._stop(fatal)
-            if optimizer and any(finding.check == "nonfinite_grad" for finding in fatal):
-                # The others learn of it when the ranks meet. Until then this rank only keeps its weights intact.
-                for group in optimizer.param_groups:
-                    for param in group["params"]:
-                        param.grad = None
+            # The others learn of it when the ranks meet. Until then this rank only keeps its weights intact.
+            for param in (param for group in optimizer.param_groups for param in group["params"]):
+                param.grad = None
         self._publish(None, log=False, ends_epoch=False)
         if running:
-            self.resume()
+            self.resume_trace()
 
-    def _stops_every_rank(self, record: StepRecord, fatal: list[Finding]) -> bool:
+    def _stops_every_rank(self, record: StepRecord) -> bool:
         """Whether all ranks have this non-finite gradient before them, and will stop on it without being told."""
         ranks, replicas, event = self.run.ranks, self.run.replicas, record.nonfinite
-        if not (ranks and self._exchange and event and any(finding.check == "nonfinite_grad" for finding in fatal)):
+        if not (ranks and self._exchange and event):
             return False
-        tensors = (self.observer.registry.tensors[slot] for slot in np.flatnonzero(event.params))
+        tensors = compress(self.scene.registry.tensors, event.params)
         reduced = replicas is None or any(id(tensor) in replicas.reduced for tensor in tensors)
         alike = ranks.stop_alike or ranks.terms is None  # a plain loop agrees only when its first step ends
         return reduced and self._plan.shared and alike and not self._exchange.a_rank_failed
@@ -284,63 +281,38 @@ class Watcher:
             self._exchange.note_changes()
             publish()
         else:
-            headlines = self._news_for_nobody_else()
+            headlines = self._exchange.news_for_nobody_else()
             publish(cannot_reach_rank_zero=bool(headlines and ranks.rank and ranks.should_print(headlines)))
             if headlines and ranks.rank == 0:
                 ranks.should_print(headlines)
 
     def _report_for_the_last_time(self, failed: bool) -> None:
-        cannot_reach_rank_zero = bool(self._exchange and self._news_for_nobody_else())
+        unheard = bool(self._exchange and self._exchange.news_for_nobody_else())
         self.publisher.incomplete |= self._exchange is not None and self._exchange.a_rank_failed
-        self.publisher.finish(self._step, failed=failed, cannot_reach_rank_zero=cannot_reach_rank_zero)
+        self.publisher.finish(self._step, failed=failed, cannot_reach_rank_zero=unheard)
 
-    def _news_for_nobody_else(self) -> list[str]:
-        """Once the ranks have parted, what rank 0 has not heard is left to the rank that found it."""
-        assert self._exchange
+    def _measure_together(self, event: Callable[..., Any], *args: Any) -> Any:
         assert self.run.ranks
-        unsent = self._exchange.take_unsent()
-        if self.run.ranks.rank:
-            self.ledger.news = [entry for entry in unsent if entry.is_open]
-            self.ledger.changed.update(self.ledger.news)
-        return [entry.finding.headline for entry in self.ledger.news]
+        return self.run.ranks.measure_together(partial(self._guarded, event, *args))
 
-    def _judge(self, record: StepRecord, *, urgent: bool) -> None:
-        self._guarded(self.ledger.follow_names)
-        self.publisher.incomplete |= record.blind
-        weights_nonfinite = any(history.weights_nonfinite for history in record.histories)
-        with np.errstate(all="ignore"):
-            for check in [check for check in self._checks if check.runs_on_nonfinite_weights or not weights_nonfinite]:
-                part = f"the check {check.name}"
-                if self._boundary.run(part, self._hear, check, record, urgent):
-                    continue
-                # Reading a trace is the likeliest thing to fail, and a finding without a line is better than none.
-                blind = replace(record, trace=None, untraceable="an internal error kept the line from being found")
-                if record.trace is None or not self._boundary.run(part, self._hear, check, blind, urgent):
-                    self._failures[check.name] += 1
-                    if self._failures[check.name] >= _MOST_FAILURES_OF_A_CHECK:
-                        self._checks.remove(check)
-
-    def _hear(self, check: Check, record: StepRecord, urgent: bool) -> bool:
-        self.ledger.hear(check, record, check.interrupt(record) if urgent else check.inspect(record), urgent=urgent)
-        return True
-
-    def _guarded(self, event: Callable[..., Any], *args: Any) -> Any:
+    def _guarded(self, event: Callable[..., Any], *args: Any, resumes: bool = True) -> Any:
         """Take a measurement, out of the tracer's sight."""
-        if self._off:
+        if self._life is not _Life.WATCHING:
             return None
-        tracer = self._tracing.tracer if self._tracing else None
-        running = False
+        tracer, running = self._tracing.tracer if self._tracing else None, False
         try:
             running = tracer is not None and tracer.pause()
             if not self._plan.audit:
                 return event(*args)
             with np.errstate(all="ignore"):
                 return event(*args)
+        except NotMeasured:
+            return None
         except Exception as error:
             self._boundary.fail(_MEASURING, error)
             return None
         finally:
-            if running and tracer:
+            if running and tracer and resumes:
                 self._boundary.run(WHOLE, tracer.resume)
 
     def _part_failed(self, part: str, finding: Finding | None) -> bool:
@@ -348,6 +320,6 @@ class Watcher:
         if finding:
             self.ledger.add(Entry(finding))
         if part in (WHOLE, _MEASURING):  # what has been measured so far may be inconsistent
-            self._off = True
+            self._life = _Life.FINISHED if self.finished else _Life.BROKEN
             self.observer.close()
         return part != _LOGGING

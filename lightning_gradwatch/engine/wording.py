@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import Ints
 from ..core.naming import NameTree, count, listing
-from ..core.params import ParamTable
+from ..core.params import Params
 from ..core.suspicion import Suspicion
 from ..findings import Finding, Location, Severity
 
@@ -20,14 +20,14 @@ _LONGEST_REPEATED_SUBJECT = 40
 
 
 class Wording:
-    def __init__(self, table: ParamTable) -> None:
+    """Fills the templates of a suspicion with the shortest true name for its subject."""
+
+    def __init__(self, table: Params) -> None:
         self._table = table
         self._tree, self._version = NameTree(()), -1
 
-    def finding(
-        self, check: str, severity: Severity, step: int, suspicion: Suspicion, slots: Ints, aside: str
-    ) -> Finding:
-        table, cause = self._table, suspicion.cause
+    def finding(self, check: str, severity: Severity, step: int, suspicion: Suspicion, aside: str) -> Finding:
+        table, cause, slots = self._table, suspicion.cause, suspicion.slots
         names = [table.names[slot] for slot in slots.tolist()] or list(suspicion.names)
         if len(slots) and not table.is_buffer[slots].any():
             subjects = self._cover(names)
@@ -40,7 +40,7 @@ class Wording:
         in_short = "these parameters" if many and len(in_full) > _LONGEST_REPEATED_SUBJECT else in_full
 
         def fill(template: str, subject: str = in_short) -> str:
-            return _BLANK.sub(lambda blank: subject if blank[1] is None else blank[1 + many], template)
+            return _BLANK.sub(lambda blank: subject if blank[1] is None else blank[2 if many else 1], template)
 
         facts = [*self._extent(slots), *filter(None, [aside])]
         message = fill(suspicion.symptom, in_full) + (f" ({', '.join(facts)})" if facts else "")

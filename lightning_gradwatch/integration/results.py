@@ -35,7 +35,7 @@ class Results:
     @property
     def stats(self) -> Mapping[str, Stats]:
         self._collect()
-        return self._watcher.observer.statistics_collector.figures if self._watcher else self._stats
+        return self._watcher.scene.stats if self._watcher else self._stats
 
     def state(self) -> dict[str, Any]:
         """If the live state cannot be had, the checkpoint gets the latest that could."""
@@ -78,7 +78,7 @@ class Results:
 
     def _let_go(self, watcher: Watcher) -> None:
         self._watcher, self._saved = None, None
-        self._findings, self._stats = watcher.ledger.findings, watcher.observer.statistics_collector.figures
+        self._findings, self._stats = watcher.ledger.findings, watcher.scene.stats
 
     def _keep(self, content: dict[str, Any], *, post: bool) -> None:
         self.load(content)

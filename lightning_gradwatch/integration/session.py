@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from ..compat import trainer as compat
 from ..compat.packages import is_a
 from ..core.boundary import WHOLE, Boundary
+from ..core.facts import Fact
+from ..core.options import Options
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Topology, detect, in_process_group
 from ..engine.driver import Driver
-from ..engine.options import Options
 from ..engine.watcher import Watcher
 from ..observe.run import Run
 from ..trace.compiled import runs_compiled_code
@@ -105,7 +106,7 @@ class Session(Driver):
     def _start(self, topology: Topology, options: Options, results: Sequence[Results]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         replayable = module.automatic_optimization and self.ranks is None and trainer.world_size == 1
-        if replayable and options.explain is True and "nonfinite_grad" in options.checks:
+        if replayable and options.explain is True and Fact.NONFINITE_CAUSE in options.facts:
             self._replayer = TrainerReplayer(trainer)
         run = Run(
             model=module,

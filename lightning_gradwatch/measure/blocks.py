@@ -11,6 +11,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from ..compat.tensors import has_storage
+
 _CPU_BLOCK = 1 << 17  # stays in cache, so further passes over a block are nearly free
 _DEVICE_BLOCK = 1 << 23  # few kernel launches
 
@@ -28,13 +30,6 @@ def stored_values(tensor: Tensor) -> Tensor:
     if tensor.layout is torch.strided:
         return tensor
     return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-
-
-def has_storage(tensor: Tensor) -> bool:
-    """Whether a tensor is a dense one with memory of its own kind, and no wrapper around others."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
-        return False
-    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
 
 
 def has_memory(tensor: Tensor) -> bool:

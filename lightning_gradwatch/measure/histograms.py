@@ -17,6 +17,8 @@ BINS = 64
 
 @dataclass(frozen=True)
 class Histogram:
+    """The distribution of the values in a group of tensors."""
+
     edges: Floats
     counts: Ints
     """Of the finite values."""

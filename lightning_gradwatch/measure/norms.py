@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.arrays import Floats
+from ..compat.tensors import foreach_norm
+from ..core.arrays import NO_GRAD, Floats
 from .blocks import block_size, pieces, stored_values, to_host
 
 _kind = attrgetter("dtype", "device", "layout")
@@ -42,7 +43,7 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
 
 def plain_norms(tensors: Sequence[Tensor]) -> list[float]:
     """`fused_norms` for dense tensors of one full-precision dtype on one device, with nothing to sort first."""
-    return torch.stack(torch._foreach_norm(tensors)).tolist()  # type: ignore[arg-type]
+    return torch.stack(foreach_norm(tensors)).tolist()
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
@@ -50,14 +51,22 @@ def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
     if first.layout is not torch.strided:
         tensors = [stored_values(tensor) for tensor in tensors]
     if first.dtype not in _NARROW:
-        return torch.stack(torch._foreach_norm(tensors))
+        return torch.stack(foreach_norm(tensors))
     if not first.is_cpu:
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+        return torch.stack(foreach_norm(tensors, 2, dtype=torch.float32))
     # On the CPU a wider result means a wider copy of the input, so large tensors go in pieces.
     limit = block_size(first)
     if all(tensor.numel() <= limit for tensor in tensors):
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+        return torch.stack(foreach_norm(tensors, 2, dtype=torch.float32))
     split = [list(pieces(tensor)) for tensor in tensors]
-    parts = torch._foreach_norm([piece for pieces_ in split for piece in pieces_], 2, dtype=torch.float32)
+    parts = foreach_norm([piece for pieces_ in split for piece in pieces_], 2, dtype=torch.float32)
     owners = torch.tensor([position for position, pieces_ in enumerate(split) for _ in pieces_])
     return torch.zeros(len(tensors), dtype=torch.float32).index_add_(0, owners, torch.stack(parts).square()).sqrt()
+
+
+def norms_or_none(grads: Sequence[Tensor | None]) -> Floats:
+    norms = np.full(len(grads), NO_GRAD)
+    present = [grad is not None for grad in grads]
+    if any(present):
+        norms[present] = fused_norms([grad for grad in grads if grad is not None])
+    return norms

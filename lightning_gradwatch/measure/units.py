@@ -12,8 +12,8 @@ from ..core.arrays import Mask
 from .blocks import to_host
 
 DEAD_SHARE = 0.6
+"""Healthy ReLU layers have up to a quarter of their units idle, and faulty ones two thirds or more."""
 FEWEST_UNITS = 8
-WINDOW = 30
 _SCREENED_COLUMNS = 64
 
 

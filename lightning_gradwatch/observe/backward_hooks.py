@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from ..compat.autograd import call_after_backward
+
 
 class BackwardHooks:
+    """A hook on each parameter, of which the first to fire marks the start of a backward pass."""
+
     def __init__(self, params: Iterable[Tensor], starts: Callable[[], bool], ends: Callable[[], None]) -> None:
         """`starts` runs before any gradient is accumulated, and says whether `ends` should follow the pass."""
 
@@ -17,7 +21,7 @@ class BackwardHooks:
         @torch.compiler.disable
         def hook(grad: Tensor) -> None:
             if starts():
-                torch.autograd.Variable._execution_engine.queue_callback(torch.compiler.disable(ends))
+                call_after_backward(torch.compiler.disable(ends))
 
         self._handles = [param.register_hook(hook) for param in params if param.requires_grad]
 

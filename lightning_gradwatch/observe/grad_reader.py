@@ -4,69 +4,69 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from itertools import compress
 from operator import attrgetter
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core.arrays import Floats, Ints, Mask
-from ..measure.norms import are_plain, fused_norms, plain_norms
+from ..compat.tensors import NO_VERSION, version_of
+from ..core.arrays import NO_GRAD, Floats, Ints, Mask
+from ..distributed.sources import TensorSource
+from ..measure.norms import are_plain, fused_norms, norms_or_none, plain_norms
 from ..measure.statistics import exact_norms
-from .optimizer_history import NO_GRAD, OptimizerHistory
+from .optimizer_history import OptimizerHistory
 from .param_registry import ParamRegistry
 
 grad_of = attrgetter("grad")
-version_of = attrgetter("_version")
-_NO_VERSION = SimpleNamespace(_version=0)  # a tensor made in inference mode has no version counter
 
 
-def norms_or_none(grads: Sequence[Tensor | None]) -> Floats:
-    norms = np.full(len(grads), NO_GRAD)
-    present = [grad is not None for grad in grads]
-    if any(present):
-        norms[present] = fused_norms([grad for grad in grads if grad is not None])
-    return norms
+class Phase(Enum):
+    """Where an optimizer is in its step."""
+
+    WAITING = auto()
+    MEASURED = auto()
+    """Its gradients are complete, and their norms have been taken."""
+    UPDATING = auto()
 
 
 class GradReader:
-    def __init__(self, optimizer: Optimizer, registry: ParamRegistry) -> None:
+    """Follows one optimizer."""
+
+    def __init__(self, optimizer: Optimizer, key: str, registry: ParamRegistry, source: TensorSource) -> None:
         self.optimizer = optimizer
-        self.history = OptimizerHistory(registry.table, type(optimizer).__name__)
+        self.history = OptimizerHistory(registry.table, key, type(optimizer).__name__)
+        self.phase = Phase.WAITING
         self.tensors: list[Tensor] = []
         self.repeated: list[int] = []
         """The parameters that the optimizer lists more than once."""
-        self.norms: list[float] | None = None
-        """Of the gradients that are not None, from `measure` until the step uses them."""
+        self.norms: list[float] = []
+        """Of the gradients that are not None, as last measured."""
         self.total = 0.0
+        self.scale = 1.0
         self.usual = False
         """The same gradients are None and zero as on the last step, and all are finite."""
-        self.stepping = False
+        self.audited = False
+        """The update that is running is audited."""
         self.unaudited = True
         """It has stepped since the weights were last fingerprinted."""
         self.due = False
         """An audited batch has passed without a step of this optimizer, so its next step is audited."""
         self.hooked = False
         """Its step is known to fire torch's hooks."""
-        self.scale = 1.0
         self.versions: list[int] | None = None
-        self._registry = registry
-        self._held: list[int] = []
-        self._rates: list[Any] = []
-        self._kinds: list[type] = []
+        self._registry, self._source = registry, source
         self._present: list[bool] = []
         self._zeros: list[int] = []
         self._norms_of: Callable[[Sequence[Tensor]], list[float]] = _any_norms
         self._too_small: dict[int, float] = {}
-        self._gaps = self._settled = False
-        self._edited: Mask = np.zeros(0, bool)
+        self._gaps = False
         self.rebuild()
 
     def held(self) -> list[Tensor]:
-        return [param for group in self.optimizer.param_groups for param in group["params"]]
+        return [param for group in self._source.groups(self.optimizer) for param in group.params]
 
     def holds_the_same(self) -> bool:
         return list(map(id, self.held())) == self._held
@@ -75,21 +75,19 @@ class GradReader:
         registry, history = self._registry, self.history
         history.fold()
         held = self.held()
-        self._held = list(map(id, held))
-        listed = [slot for param in held if (slot := registry.slots.get(id(param), -1)) >= 0]
+        listed = registry.slots_of(held)
         slots = [slot for slot in dict.fromkeys(listed) if registry.table.exists[slot]]
         self.repeated = np.flatnonzero(np.bincount(listed) > 1).tolist() if listed else []
         self.tensors = [tensor for slot in slots if (tensor := registry.tensors[slot]) is not None]
         history.slots = np.array(slots, np.int64)
         history.holds_others = any(id(param) not in registry.slots and param.requires_grad for param in held)
-        history.groups = [
-            np.array([registry.slots[id(p)] for p in group["params"] if id(p) in registry.slots], np.int64)
-            for group in self.optimizer.param_groups
-        ]
-        self._edited = np.zeros(len(slots), bool)
-        self._versioned = [_NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
-        self.norms = self.versions = None
-        self._kinds, self._rates, self._settled = [], [], False
+        self._held = list(map(id, held))
+        self._groups = [np.array(registry.slots_of(g.params), np.int64) for g in self._source.groups(self.optimizer)]
+        self._edited: Mask = np.zeros(len(slots), bool)
+        self._versioned = [NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
+        self._kinds: list[type] = []
+        self._rates: list[bool] = []
+        self.phase, self.versions, self._settled = Phase.WAITING, None, False
 
     def unsettle(self) -> None:
         """Make the next step take the thorough route."""
@@ -97,6 +95,11 @@ class GradReader:
 
     def measure(self, scale: float = 1.0) -> None:
         """Take the norms of gradients that are too large by the factor `scale`."""
+        if not self._source.is_local:
+            whole = self._source.grad_norms(self.tensors)
+            self._present, self.norms = (whole != NO_GRAD).tolist(), (whole[whole != NO_GRAD] / scale).tolist()
+            self.phase, self.total, self.scale = Phase.MEASURED, math.hypot(*self.norms), scale
+            return
         grads = list(map(grad_of, self.tensors))
         kinds = list(map(type, grads))
         self.usual = self._settled
@@ -111,7 +114,7 @@ class GradReader:
             self.usual = False
         if scale != 1:
             norms = [norm / scale for norm in norms]
-        self.norms, self.total, self.scale = norms, math.hypot(*norms), scale
+        self.phase, self.norms, self.total, self.scale = Phase.MEASURED, norms, math.hypot(*norms), scale
         zeros = [position for position, norm in enumerate(norms) if not norm] if 0.0 in norms else []
         if zeros != self._zeros or not self.total < math.inf:
             self._zeros, self.usual = zeros, False
@@ -130,8 +133,12 @@ class GradReader:
         return changed
 
     def note_rates(self) -> None:
-        for group, slots in zip(self.optimizer.param_groups, self.history.groups, strict=False):
-            self.history.table.note_rate(slots, group.get("lr"), scheduled="initial_lr" in group)
+        table = self.history.table
+        for group, slots in zip(self._source.groups(self.optimizer), self._groups, strict=False):
+            table.lr[slots] = rate = float(group.lr) if hasattr(group.lr, "__float__") else np.nan
+            table.scheduled[slots] = group.scheduled
+            since = table.resting_since[slots]
+            table.resting_since[slots] = np.where(since < 0, table.steps[slots], since) if rate == 0 else -1
 
     def measured(self) -> Floats:
         norms = np.full(len(self.tensors), NO_GRAD)
@@ -144,6 +151,8 @@ class GradReader:
         Returns the norms as first measured, and those same norms corrected by what was found.
         """
         seen = self.measured()
+        if not self._source.is_local:
+            return seen, seen
         grads = list(map(grad_of, self.tensors))
         gone = np.array([grad is None for grad in grads], bool)
         doubtful = ~gone & ~((seen > 0) & (seen < math.inf))

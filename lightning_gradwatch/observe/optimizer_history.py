@@ -5,39 +5,23 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.arrays import Floats, Ints
-from ..core.params import ParamTable
+from ..core.arrays import NO_GRAD, Floats, Ints
+from ..core.params import Params
+from ..core.record import GROWTH, SPIKE, NormSpike, OptimizerSummary
 
-NO_GRAD = -1.0
-"""Stands for a gradient of None among norms."""
-
-SPIKE = 50.0
-GROWTH = 1e3
 _MOST_ROWS = 64
 _SMOOTHING = 0.9
-
-
-@dataclass(frozen=True)
-class NormSpike:
-    """A total norm far above all that came before it."""
-
-    step: int
-    norm: float
-    peak: float
-    typical: float
-    first: float
-    loss: float
-    earlier_steps: int
+"""The level of a gradient follows its last ten steps or so."""
 
 
 class OptimizerHistory:
-    def __init__(self, table: ParamTable, name: str) -> None:
-        self.table = table
-        self.name = name
+    """The steps of one optimizer. `OptimizerSummary` describes the attributes that the checks get to see."""
+
+    def __init__(self, table: Params, key: str, name: str) -> None:
+        self.table, self.key, self.name = table, key, name
         self.slots: Ints = np.zeros(0, np.int64)
         self.holds_others = False
         """It also holds trainable tensors that are not the model's."""
@@ -51,15 +35,16 @@ class OptimizerHistory:
         self.first = 0.0
         self.spike: NormSpike | None = None
         self.skipped = 0
-        """Steps in a row that a non-finite gradient cost."""
         self.idle = 0
-        """Steps in a row on which nothing that it holds was trainable."""
         self.weights_nonfinite = False
-        """A non-finite gradient has reached its weights, and none has been finite since."""
-        self.groups: list[Ints] = []
         self._pattern: Floats = np.zeros(0)
         self._rows: list[list[float]] = []
         self._first_row_step = 0
+
+    def summary(self) -> OptimizerSummary:
+        self.fold()
+        steps = self.steps, self.last_step, tuple(self.totals), self.first, self.spike, self.skipped, self.idle
+        return OptimizerSummary(self.key, self.name, self.slots.copy(), *steps, self.weights_nonfinite)
 
     def repeat(self, step: int, norms: list[float], total: float, loss: object) -> None:
         """Add a step on which the same gradients were None, and the same were zero, as on the one before."""
@@ -102,7 +87,7 @@ class OptimizerHistory:
         table.last_step[self.slots] = self.last_step
         table.is_none[self.slots] = self._pattern == NO_GRAD
         table.had_any[self.slots] |= self._pattern != NO_GRAD
-        table.steps[self.slots] += count * trainable
+        table.steps[self.slots[trainable]] += count
         table.absent[self.slots[~trainable]] = 0
 
         fed = self._pattern > 0
@@ -121,7 +106,7 @@ class OptimizerHistory:
         self.alarm_at = math.inf
         if len(slots):
             table.absent_since[slots[table.absent[slots] == 0]] = self._first_row_step
-            left = unusual_gap(table, slots) - table.absent[slots]
+            left = table.unusual_gap[slots] - table.absent[slots]
             table.absent[slots] += count
             if (left > 0).any():
                 self.alarm_at = self.steps - count + int(left[left > 0].min())
@@ -136,12 +121,6 @@ class OptimizerHistory:
         # A spike must not hide the next one, but a level that lasts becomes the new normal.
         if not spike or self.steps < 3 or min(self.totals, default=0) > self.peak:
             self.peak = max(self.peak, total)
-
-
-def unusual_gap(table: ParamTable, slots: Ints) -> Ints:
-    """For how many steps a gradient must be absent before that is worth a look."""
-    gaps: Ints = np.maximum(2, 2 * table.longest_gap[slots] + 1)
-    return gaps
 
 
 def loss_value(loss: object) -> float:

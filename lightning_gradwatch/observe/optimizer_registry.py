@@ -2,45 +2,56 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch.optim import Optimizer
 
 from ..core.arrays import Ints
-from .grad_reader import GradReader
+from ..distributed.sources import TensorSource
+from .grad_reader import GradReader, Phase
 from .param_registry import ParamRegistry
 
 _MOST_UNDECLARED = 16
 
 
 class OptimizerRegistry:
-    def __init__(self, declared: Callable[[], Sequence[Optimizer]], registry: ParamRegistry) -> None:
+    """Holds a reader for each optimizer."""
+
+    def __init__(
+        self, declared: Callable[[], Sequence[Optimizer]], registry: ParamRegistry, source: TensorSource
+    ) -> None:
         self.readers: list[GradReader] = []
         self.by_id: dict[int, GradReader] = {}
         self.owner: Ints = np.zeros(0, np.int64)
         """For each parameter, the position of its optimizer's reader."""
         self._declared = declared
         self._known: list[Optimizer] = []
-        self._registry = registry
+        self._registry, self._source = registry, source
+        self._keys = map(str, itertools.count())
         self.refresh()
 
-    def alias(self, optimizer: Optimizer) -> GradReader | None:
+    def known(self, optimizer: Optimizer) -> GradReader | None:
         """Wrappers such as Lookahead and SAM share their groups with the optimizer that really steps."""
+        if reader := self.readers[0] if self._source.one_optimizer else self.by_id.get(id(optimizer)):
+            return reader
         return next((r for r in self.readers if r.optimizer.param_groups is optimizer.param_groups), None)
 
     def find(self, optimizer: Optimizer) -> GradReader | None:
         """The reader of an optimizer that holds some of the model, made now if it is new."""
         if self.outdated():
             self.refresh()
-        if reader := self.alias(optimizer):
+        if reader := self.known(optimizer):
             return reader
         held = [id(param) for group in optimizer.param_groups for param in group["params"]]
         if not any(key in self._registry.slots for key in held):
             return None
-        reader = next((r for r in self.readers if list(map(id, r.held())) == held and not r.stepping), None)
+        reader = next(
+            (r for r in self.readers if list(map(id, r.held())) == held and r.phase is not Phase.UPDATING), None
+        )
         if reader is None or any(reader.optimizer is known for known in self._known):
-            reader = GradReader(optimizer, self._registry)
+            reader = GradReader(optimizer, next(self._keys), self._registry, self._source)
             undeclared = [r for r in self.readers if not any(r.optimizer is known for known in self._known)]
             if len(undeclared) >= _MOST_UNDECLARED:
                 self.readers.remove(min(undeclared, key=lambda r: r.history.last_step))
@@ -48,6 +59,9 @@ class OptimizerRegistry:
         reader.optimizer = optimizer
         self.refresh()
         return reader
+
+    def any_updating(self) -> bool:
+        return any(reader.phase is Phase.UPDATING for reader in self.readers)
 
     def outdated(self) -> bool:
         return [*self._declared()] != self._known or not all(map(GradReader.holds_the_same, self.readers))
@@ -58,7 +72,10 @@ class OptimizerRegistry:
             reader.rebuild()
         kept = [r for r in self.readers if r.optimizer in declared or r.optimizer not in self._known]
         fresh = [optimizer for optimizer in declared if not any(r.optimizer is optimizer for r in kept)]
-        self.readers = [*kept, *(GradReader(optimizer, self._registry) for optimizer in fresh)]
+        self.readers = [
+            *kept,
+            *(GradReader(optimizer, next(self._keys), self._registry, self._source) for optimizer in fresh),
+        ]
         self.by_id = {id(reader.optimizer): reader for reader in self.readers}
         self._known = declared
         self.owner = np.full(len(table), -1)

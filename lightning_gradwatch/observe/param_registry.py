@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..core.naming import unwrapped
-from ..core.params import ParamTable
+from ..compat.modules import buffers_of, parameters_of, unwrapped
+from ..core.params import Params
 from ..core.patterns import Pattern
 from ..core.where import Where
 from ..measure.blocks import has_memory
@@ -22,9 +22,11 @@ _MOST_NEWBORN = 4096
 class ParamRegistry:
     """Lists every parameter, the buffers named in `frozen`, and the running means of normalisation layers."""
 
-    def __init__(self, model: nn.Module, frozen: Sequence[Pattern], size_of: Callable[[Tensor], int]) -> None:
+    def __init__(
+        self, model: nn.Module, table: Params, frozen: Sequence[Pattern], size_of: Callable[[Tensor], int]
+    ) -> None:
         self.model = model
-        self.table = ParamTable()
+        self.table = table
         self.tensors: list[Tensor | None] = []
         self.slots: dict[int, int] = {}
         self.slots_of_module: dict[int, list[int]] = {}
@@ -35,7 +37,8 @@ class ParamRegistry:
         """Where parameters were made during the run, by id."""
         self.new_birthplace = False
         self._birthplaces: set[Where] = set()
-        self._homes: list[tuple[nn.Module, str]] = []
+        self._homes: dict[int, tuple[nn.Module, str]] = {}
+        self._rows: dict[int, tuple[tuple[str, ...], str]] = {}
         self._modules: dict[int, nn.Module] = {}
         self._registered_at: dict[int, Where] = {}
         self._frozen = frozen
@@ -44,7 +47,7 @@ class ParamRegistry:
         self.refresh()
 
     def refresh(self) -> None:
-        table = self.table
+        table, rows, replaced_at = self.table, self._rows, dict(self.table.replaced_at)
         found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
         self._modules, self.newcomers = {}, []
         for name, tensor, module, key in self._walk():
@@ -54,27 +57,25 @@ class ParamRegistry:
             self.tensors[slot] = None
         known, self.slots, self.slots_of_module = self.slots, {}, {}
         for identity, (tensor, module, key, names) in found.items():
-            slot = known.get(identity, vacant.get(names[0], len(table)))
-            if slot == len(table):
-                for column in (self.tensors, self._homes, table.names, table.aliases, table.dtypes):
-                    column.append(None)  # type: ignore[arg-type]
+            slot = known.get(identity, vacant.get(names[0], len(self.tensors)))
+            if slot == len(self.tensors):
+                self.tensors.append(None)
             if identity not in known:
                 self.newcomers.append(slot)
                 if identity in self._registered_at:
-                    table.replaced_at[slot] = self._registered_at[identity]
+                    replaced_at[slot] = self._registered_at[identity]
             self.tensors[slot], self._homes[slot] = tensor, (module, key)
-            table.names[slot], table.aliases[slot] = names[0], names
-            table.dtypes[slot] = str(tensor.dtype).removeprefix("torch.")
+            rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
             self.slots[identity] = slot
             self.slots_of_module.setdefault(id(module), []).append(slot)
-        table.grow()
+        table.rename([names for names, _ in rows.values()], [dtype for _, dtype in rows.values()], replaced_at)
         ready = [tensor if tensor is not None and not is_lazy(tensor) else None for tensor in self.tensors]
         table.exists[:] = [tensor is not None for tensor in ready]
         table.size[:] = [0 if tensor is None else self._size_of(tensor) for tensor in ready]
         table.ndim[:] = [0 if tensor is None else tensor.ndim for tensor in ready]
-        table.is_buffer[:] = [key in module._buffers for module, key in self._homes]
+        table.is_buffer[:] = [key in buffers_of(module) for module, key in self._homes.values()]
         table.trainable[:] = [tensor is not None and tensor.requires_grad for tensor in self.tensors]
-        table.trainable &= ~table.is_buffer
+        table.trainable[:] &= ~table.is_buffer
         table.must_not_change[:] = [any(pattern.matches(names) for pattern in self._frozen) for names in table.aliases]
         self._lazy = any(tensor is not None and is_lazy(tensor) for tensor in self.tensors)
         self._registered_at.clear()
@@ -82,9 +83,9 @@ class ParamRegistry:
 
     def verify(self) -> None:
         """Catch the changes that no registration hook announces."""
-        for slot, (tensor, (module, key)) in enumerate(zip(self.tensors, self._homes, strict=True)):
-            if key in module._buffers:
-                if tensor is not module._buffers[key]:
+        for slot, (tensor, (module, key)) in enumerate(zip(self.tensors, self._homes.values(), strict=True)):
+            if key in buffers_of(module):
+                if tensor is not buffers_of(module)[key]:
                     self.outdated = True
             elif tensor is not None and (
                 _parameter(module, key) is not tensor or (self._lazy and not self.table.exists[slot])
@@ -94,6 +95,10 @@ class ParamRegistry:
     def readable(self) -> list[Tensor | None]:
         present = zip(self.tensors, self.table.exists.tolist(), strict=True)
         return [t if exists and t is not None and not t.is_meta and has_memory(t) else None for t, exists in present]
+
+    def slots_of(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Of those that belong to the model."""
+        return [self.slots[id(tensor)] for tensor in tensors if id(tensor) in self.slots]
 
     def has_units(self, slot: int) -> bool:
         """Whether each row of a parameter is known to be one output unit of a layer."""
@@ -121,16 +126,15 @@ class ParamRegistry:
     def _walk(self) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
         for path, module in self.model.named_modules(remove_duplicate=False):
             self._modules[id(module)] = module
-            prefix = unwrapped(path)
-            prefix += "." * bool(prefix)
-            for key, param in module._parameters.items():
+            prefix = f"{name}." if (name := unwrapped(path)) else ""
+            for key, param in parameters_of(module).items():
                 if param is not None:
                     yield prefix + key, param, module, key
-            for key, buffer in module._buffers.items():
+            for key, buffer in buffers_of(module).items():
                 running = key == "running_mean" and _parameter(module, "weight") is not None
                 if buffer is not None and (running or any(p.matches([prefix + key]) for p in self._frozen)):
                     yield prefix + key, buffer, module, key
 
 
 def _parameter(module: nn.Module, key: str) -> Tensor | None:
-    return module._parameters[key] if key in module._parameters else None  # noqa: SIM401 (TorchScript's have no `get`)
+    return parameters_of(module)[key] if key in parameters_of(module) else None  # noqa: SIM401 (TorchScript's have no `get`)

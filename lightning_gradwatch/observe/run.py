@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,10 +13,6 @@ from ..compat.shards import Shards
 from ..core.trace import Trace
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Replicas
-from ..trace.tracer import Tracer
-
-if TYPE_CHECKING:
-    pass
 
 
 class NotReplayable(Exception):
@@ -26,17 +22,14 @@ class NotReplayable(Exception):
 class Replayer(Protocol):
     """Can run the batches of the current step once more."""
 
-    def trace_nonfinite(
-        self,
-        watched: Sequence[Tensor | None],
-        slots: Sequence[int],
-        tracer: Callable[[Sequence[Tensor | None]], Tracer],
-    ) -> Trace:
-        """A trace in which these parameters get a non-finite gradient. `tracer` is given stand-ins for `watched`."""
+    def trace_nonfinite(self, watched: Sequence[Tensor | None], slots: Sequence[int]) -> Trace:
+        """A trace in which these parameters get a non-finite gradient."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """The model, its optimizers, and how the loop treats them."""
+
     model: nn.Module
     optimizers: Callable[[], Sequence[Optimizer]]
     first_step: int = 0

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +12,6 @@ from torch.optim import Optimizer
 from ..compat import hooks
 from ..core.boundary import WHOLE, Boundary
 from ..findings import GradWatchError
-
-_OPTIMIZER_FILE = os.path.join("torch", "optim", "optimizer.py")
 
 
 class StepListener(Protocol):
@@ -47,7 +42,7 @@ class StepHooks:
     def _starts(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             if self._open:
-                self._forget_failed_steps(still_running=_running_steps() - 1)
+                self._forget_failed_steps(still_running=hooks.running_steps() - 1)
             replaced = None
             if not self._open or self._open[-1] is None:
                 if callable(closure := kwargs.get("closure")):
@@ -77,7 +72,7 @@ class StepHooks:
     def _ends(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         try:
             if len(self._open) > 1:
-                self._forget_failed_steps(still_running=_running_steps())
+                self._forget_failed_steps(still_running=hooks.running_steps())
             if self._open:
                 self._open.pop()
                 if not self._open or self._open[-1] is None:
@@ -98,13 +93,3 @@ class StepHooks:
             failed = self._open.pop()
             if failed is not None and (not self._open or self._open[-1] is None):
                 self._listener.update_failed(failed)
-
-
-def _running_steps() -> int:
-    """How many calls to an optimizer's `step` are on the call stack."""
-    count = 0
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        count += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith(_OPTIMIZER_FILE)
-        frame = frame.f_back
-    return count

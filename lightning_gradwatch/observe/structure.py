@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from ..core.arrays import Ints
 from ..core.suspicion import Need
-from ..engine.planner import Planner
-from .optimizer_registry import OptimizerRegistry
-from .param_registry import ParamRegistry
+from .scene import Scene
 from .sweep import Sweep
 
 _SWEEP_INTERVAL, _LONG_INTERVAL = 3, 25
+"""In steps: with parameters that no optimizer holds, and without."""
 _MOST_LOOKS = 32
 
 
 class Structure:
-    def __init__(
-        self, registry: ParamRegistry, optimizers: OptimizerRegistry, planner: Planner, check_every: int
-    ) -> None:
-        self._registry, self._optimizers, self._planner = registry, optimizers, planner
-        self._sweep = Sweep(registry)
-        self._interval = _SWEEP_INTERVAL if check_every == 1 else 1
+    """A sharded model is taken as it was at the start, because FSDP swaps its parameters on every forward pass."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._registry, self._optimizers, self._request = scene.registry, scene.optimizers, scene.request
+        self._is_local = scene.source.is_local
+        self._sweep = Sweep(scene.registry)
+        self._interval = _SWEEP_INTERVAL if scene.options.check_every_n_steps == 1 else 1
         self._looks = 0
         self.next_sweep = 0
 
@@ -29,7 +29,7 @@ class Structure:
     def follow(self, step: int, *, closely: bool) -> bool:
         """Bring the inventory and the roster up to date. Returns whether the model had changed."""
         registry, optimizers = self._registry, self._optimizers
-        if closely:
+        if closely and self._is_local:
             registry.verify()
         changed = registry.outdated
         if changed:
@@ -43,7 +43,7 @@ class Structure:
         return changed
 
     def sweep(self, step: int) -> Ints | None:
-        """Look at what costs no device work. Returns the idle parameters that something new has written to."""
+        """Look at what costs no device work. Returns the parameters without an optimizer that were written to."""
         registry, table = self._registry, self._registry.table
         # What happens to a parameter that an optimizer holds shows in its gradient, and brings a sweep forward.
         self.next_sweep = step + (self._interval if self._sweep.has_idle else _LONG_INTERVAL)
@@ -65,11 +65,11 @@ class Structure:
                 reader.unsettle()
         if new:
             self.reset()
-            self._planner.request(Need.AUDIT, step + 1)
-        return None if written is None or table.write_known[written].all() else written
+            self._request(Need.AUDIT, step + 1)
+        return written
 
     def _look(self, need: Need, step: int) -> None:
         """A model that is rebuilt on every step must not be audited on every step."""
         self._looks += 1
         if self._looks <= _MOST_LOOKS:
-            self._planner.request(need, step + 1)
+            self._request(need, step + 1)

@@ -6,14 +6,17 @@ from operator import attrgetter
 
 import numpy as np
 
+from ..compat.tensors import version_of
 from ..core.arrays import Ints
-from .grad_reader import grad_of, version_of
+from .grad_reader import grad_of
 from .param_registry import ParamRegistry
 
 _requires_grad = attrgetter("requires_grad")
 
 
 class Sweep:
+    """Remembers `requires_grad` of all parameters, and the version counters of those that no optimizer holds."""
+
     def __init__(self, registry: ParamRegistry) -> None:
         self._known: set[int] = set()
         self.retarget(registry)

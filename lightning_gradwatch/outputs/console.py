@@ -16,6 +16,8 @@ _MOST_BLOCKS = 10
 
 
 class Console(Sink):
+    """Writes to standard error."""
+
     name = "the console"
 
     def __init__(self, *, leads: bool = True) -> None:
@@ -42,8 +44,9 @@ class Console(Sink):
         if not self._leads:
             return
         notes = len(status.open(Severity.NOTE))
-        lines = [f"GradWatch: {status.verdict}" + f" ({count(notes, 'note')} in `.findings`)" * bool(notes)]
-        lines[0] += ", until the run failed" * (status.outcome == "failed" and status.level == "healthy")
+        lines = [f"GradWatch: {status.verdict}" + (f" ({count(notes, 'note')} in `.findings`)" if notes else "")]
+        if status.outcome == "failed" and status.level == "healthy":
+            lines[0] += ", until the run failed"
         for finding in (*status.open(Severity.ERROR), *status.open(Severity.WARNING)):
             place = finding.user_location or finding.location
             lines.append(f"  {finding.headline}" + (f" at {place.short}" if place else ""))

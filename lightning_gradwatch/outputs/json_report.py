@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import __version__
 from ..core.statistics import STAT_NAMES, derive
+from ..core.version import __version__
 from ..findings import Severity
 from .status import Status
 

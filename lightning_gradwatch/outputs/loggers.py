@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from ..engine.options import Options
+from ..core.options import Options
 from ..findings import printable
 from .sink import Sink
 from .status import Status
 
 
 class LoggerSink(Sink):
+    """For a logger of which only `log_metrics` is known."""
+
     def __init__(self, logger: Any, options: Options) -> None:
         self.logger, self.options = logger, options
         self.name = type(logger).__name__

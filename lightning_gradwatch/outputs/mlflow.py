@@ -16,6 +16,8 @@ _LONGEST_KEY = 230
 
 
 class MlflowSink(LoggerSink):
+    """For `MLFlowLogger`."""
+
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
         super().scalars({legal_key(key): value for key, value in values.items()}, status)
 

@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from ..core.naming import NameTree, layer_groups, owner
 from ..core.notices import no_warnings
-from ..core.params import ParamTable
+from ..core.params import Params
 from .timeline import NONE, NONFINITE, UNTRAINED, ZERO, Levels, Timeline
 
 HINT = "pictures need matplotlib: pip install matplotlib"
@@ -30,6 +30,8 @@ _STATES = {
 
 @dataclass(frozen=True)
 class Picture:
+    """One image, as a file and as pixels."""
+
     png: bytes
     pixels: npt.NDArray[np.uint8]
     """Height by width by RGB."""
@@ -39,7 +41,7 @@ def can_draw() -> bool:
     return find_spec("matplotlib") is not None
 
 
-def gradient_flow(timeline: Timeline, table: ParamTable, flagged: Mapping[str, Sequence[str]]) -> Picture | None:
+def gradient_flow(timeline: Timeline, table: Params, flagged: Mapping[str, Sequence[str]]) -> Picture | None:
     if not can_draw() or not timeline.levels.steps or not (rows := _rows(table, flagged)):
         return None
     from matplotlib.colors import ListedColormap
@@ -57,7 +59,7 @@ def gradient_flow(timeline: Timeline, table: ParamTable, flagged: Mapping[str, S
             only = np.ma.masked_where(cells != state, cells)
             axes.imshow(only, aspect="auto", cmap=ListedColormap([colour]), interpolation="nearest")
         axes.set_yticks(
-            range(len(rows)), [_shortened(label) + f"  [{checks}]" * bool(checks) for label, checks, _ in rows]
+            range(len(rows)), [_shortened(label) + (f"  [{checks}]" if checks else "") for label, checks, _ in rows]
         )
         axes.hlines(np.arange(len(rows) - 1) + 0.5, -0.5, len(steps) - 0.5, colors="white", linewidth=0.8)
         for tick, (_, checks, _) in zip(axes.get_yticklabels(), rows, strict=True):
@@ -82,7 +84,7 @@ def curves(timeline: Timeline) -> Picture | None:
         norms.plot(steps[shown], high[shown], marker=".")
         for step in steps[bad > 0]:
             norms.axvline(step, color=_STATES[NONFINITE][1], linewidth=1)
-        norms.set_title("Gradient norm, with its range" + " (pink: NaN or Inf)" * bool(bad.any()))
+        norms.set_title("Gradient norm, with its range" + (" (pink: NaN or Inf)" if bad.any() else ""))
         ratios.plot(timeline.update_ratios.steps, timeline.update_ratios.values, marker=".")
         ratios.set_title("Update / weight norm")
         for axes, values in ((norms, high), (ratios, timeline.update_ratios.values)):
@@ -93,7 +95,7 @@ def curves(timeline: Timeline) -> Picture | None:
         return _render(figure)
 
 
-def _rows(table: ParamTable, flagged: Mapping[str, Sequence[str]]) -> list[tuple[str, str, list[int]]]:
+def _rows(table: Params, flagged: Mapping[str, Sequence[str]]) -> list[tuple[str, str, list[int]]]:
     """A label, the checks that flag it, and its parameters. What is flagged gets rows of its own, however small."""
     slots = np.flatnonzero(table.exists & ~table.is_buffer & (table.size > 0)).tolist()
     names = [table.names[slot] for slot in slots]

@@ -15,6 +15,8 @@ from .status import Status
 
 
 class _ReportFile(Sink):
+    """Writes a draft, and renames it."""
+
     def __init__(self, folder: str | Callable[[], str]) -> None:
         """Working out a logger's folder may need its server, so that waits for the first write."""
         self._folder = folder
@@ -40,6 +42,8 @@ class _ReportFile(Sink):
 
 
 class JsonReport(_ReportFile):
+    """Rewrites `report.json` whenever the findings change."""
+
     _written = False
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
@@ -55,6 +59,8 @@ class JsonReport(_ReportFile):
 
 
 class HtmlReport(_ReportFile):
+    """Rewrites `report.html` whenever pictures are drawn."""
+
     def pictures(self, status: Status) -> None:
         self.write("report.html", html_report.render(status))
         status.report = f"{self.folder}/report.html"

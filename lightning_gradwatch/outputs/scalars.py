@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
-from ..core.naming import layer_groups
-from ..core.params import ParamTable
+from ..core.naming import MOST_LAYERS, layer_groups
+from ..core.options import Detail
+from ..core.params import Params
 from ..core.statistics import combine, derive
 from ..core.stats_table import StatsTable
-from ..engine.options import Detail
-from ..observe.collectors.statistics import MOST_LAYERS
 
 STATS = ("grad_norm", "grad_rms", "grad_mean", "grad_max_abs", "grad_zero_fraction", "weight_norm", "update_ratio")
 EPOCH_KEYS = tuple(
@@ -28,7 +27,7 @@ def is_summary(key: str) -> bool:
 class Statistics:
     """The totals, and the figures of each group of layers or each parameter."""
 
-    def __init__(self, detail: Detail, table: ParamTable) -> None:
+    def __init__(self, detail: Detail, table: Params) -> None:
         self._detail, self._table = detail, table
         self._keys: list[list[str]] = []
         self._members = self._groups = np.zeros(0, np.int64)

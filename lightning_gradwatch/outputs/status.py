@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..core.naming import count
-from ..core.params import ParamTable
+from ..core.params import Params
 from ..core.stats_table import StatsTable
 from ..findings import Finding, Severity
 from ..measure.histograms import Histogram
@@ -17,6 +17,8 @@ from .timeline import Timeline
 
 @dataclass
 class Status:
+    """All that an output may read."""
+
     step: int
     watched_steps: int
     findings: list[Finding]
@@ -24,7 +26,7 @@ class Status:
     history: list[Finding]
     """In order, with the notes that have since become faults."""
     checks: tuple[str, ...]
-    table: ParamTable
+    table: Params
     figures: StatsTable
     timeline: Timeline
     all_keys: Callable[[], list[str]]
@@ -57,7 +59,7 @@ class Status:
         resolved = sum(f.resolved_at is not None and f.severity is not Severity.NOTE for f in self.findings)
         all_clear = "no faults" if self.checks else "statistics taken"
         state = " and ".join(faults) or ("incomplete checks" if self.incomplete else all_clear)
-        return f"{state} in {count(self.watched_steps, 'step')}" + f", {resolved} resolved" * bool(resolved)
+        return f"{state} in {count(self.watched_steps, 'step')}" + (f", {resolved} resolved" if resolved else "")
 
     @cached_property
     def flagged(self) -> dict[str, list[str]]:

@@ -12,6 +12,8 @@ from .status import Status
 
 
 class TensorBoardSink(LoggerSink):
+    """For `TensorBoardLogger`."""
+
     _laid_out = False
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:

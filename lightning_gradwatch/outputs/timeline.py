@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..core.arrays import Mask
-from ..core.params import ParamTable
+from ..core.params import Params
 
 T = TypeVar("T")
 Levels = npt.NDArray[np.float32]
@@ -43,13 +43,15 @@ class Series(Generic[T]):
 
 
 class Timeline:
+    """The gradients of each parameter, their total norm and the size of the updates, step by step."""
+
     def __init__(self) -> None:
         self.levels: Series[Levels] = Series(96, _larger_levels)
         self.norms: Series[tuple[float, float, bool]] = Series(256, _wider_range)
         """The lowest and highest finite total norm, and whether one was not finite."""
         self.update_ratios: Series[float] = Series(256, max)
 
-    def add_gradients(self, step: int, table: ParamTable, nonfinite: Mask) -> None:
+    def add_gradients(self, step: int, table: Params, nonfinite: Mask) -> None:
         with np.errstate(all="ignore"):
             levels = np.where(table.norm > 0, np.log10(table.norm / np.sqrt(np.maximum(table.size, 1))), ZERO)
         levels[table.is_none] = NONE

@@ -19,6 +19,8 @@ _SECONDS_BETWEEN_LIKE_ALERTS = 300
 
 
 class WandbSink(LoggerSink):
+    """For `WandbLogger`."""
+
     _alerts = 0
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:

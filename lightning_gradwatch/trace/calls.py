@@ -7,27 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-EXPORTS = frozenset(
-    {
-        "item",
-        "tolist",
-        "numpy",
-        "__array__",
-        "__float__",
-        "__int__",
-        "__bool__",
-        "__index__",
-        "__complex__",
-        "__dlpack__",
-    }
-)
-IMPORTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "full", "scalar_tensor"})
-RANDOM = ("rand", "normal", "uniform", "bernoulli")
+from ..analysis.operations import Kind, is_kind
 
 _VIEW_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
-_NOT_IN_PLACE = frozenset({"__int__", "__index__", "__invert__", "__iter__"})
-_SHAPED_LIKE_OTHER = frozenset({"type_as", "expand_as", "view_as", "reshape_as", "to"})
-_REPLACING = frozenset({"copy_", "fill_", "zero_", "set_", "normal_", "uniform_", "bernoulli_", "random_", "data="})
 
 
 def name_of(func: Callable[..., Any]) -> str | None:
@@ -75,24 +57,18 @@ def map_leaves(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
 
 def contributing(name: str, tensors: list[Tensor]) -> list[Tensor]:
     """Leave out the arguments that lend only their shape, dtype or device."""
-    if name.endswith("_like") or name.startswith("new"):
+    if is_kind(name, Kind.SHAPED_LIKE_FIRST):
         return tensors[1:]
-    return tensors[:1] if name in _SHAPED_LIKE_OTHER else tensors
+    return tensors[:1] if is_kind(name, Kind.SHAPED_LIKE_SECOND) else tensors
 
 
 def replaces(name: str, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     """Whether a write sets its target without reading it."""
     if name == "__setitem__":
         return covers_all(args[1])
-    return name.removeprefix("_foreach_") in _REPLACING or getattr(func, "__module__", "") == "torch.nn.init"
+    return is_kind(name, Kind.OVERWRITE) or getattr(func, "__module__", "") == "torch.nn.init"
 
 
 def covers_all(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in parts)
-
-
-def looks_like_write(name: str) -> bool:
-    if name.endswith("__"):
-        return name == "__setitem__" or (name.startswith("__i") and name not in _NOT_IN_PLACE)
-    return name.endswith(("_", "="))

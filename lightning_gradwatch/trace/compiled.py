@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from ..compat.modules import children_of, is_compiled
 from .frames import is_users
 
 _LONGEST_CONTAINER = 256
@@ -20,28 +21,19 @@ _LONGEST_CONTAINER = 256
 def runs_compiled_code(model: nn.Module, callers: Iterable[Any] = ()) -> bool:
     """Look through the modules, their attributes, and all that the user's methods and functions refer to by name."""
     modules = list(model.modules())
-    if any(vars(module).get("_compiled_call_impl") or vars(module).get("_compiler_ctx") for module in modules):
-        return True
     waiting: list[Any] = [*callers, *{type(module) for module in modules}]
     waiting += [value for module in modules for value in vars(module).values()]
-    waiting += [module for module in modules if _is_compiled(module)]
+    waiting += [module for module in modules if is_compiled(module)]
     seen: dict[int, Any] = {}
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if _is_compiled(value):
+        if is_compiled(value):
             return True
         waiting += _referents(value)
     return False
-
-
-def _is_compiled(value: Any) -> bool:
-    if isinstance(value, nn.Module):
-        return "_orig_mod" in value._modules
-    marks = vars(value) if isinstance(value, FunctionType) else {}
-    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
 
 
 def _referents(value: Any) -> Iterator[Any]:
@@ -52,7 +44,7 @@ def _referents(value: Any) -> Iterator[Any]:
     elif type(value) in (list, tuple, dict) and len(value) <= _LONGEST_CONTAINER:
         yield from filter(callable, value.values() if type(value) is dict else value)
     elif isinstance(value, nn.Module):
-        yield from value._modules.values()
+        yield from children_of(value).values()
     elif isinstance(value, partial):
         yield value.func
     elif inspect.ismethod(value) or isinstance(value, (staticmethod, classmethod)):

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..compat.autograd import inside_custom_function, next_node_number, node_number
+from ..compat.tensors import StoragePin, has_storage, storage_address
 from ..core.trace import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
-from ..measure.blocks import has_storage, is_ordinary
+from ..measure.blocks import is_ordinary
 from .calls import node_of
 from .ranges import ValueRanges
 
@@ -22,7 +22,9 @@ _MOST_ORIGINS = 4
 
 @dataclass(slots=True)
 class _Storage:
-    pin: StorageWeakRef  # keeps the address from being reused, but not the memory
+    """Memory that tensors share, with the last operation that wrote to it and the parameters that live in it."""
+
+    pin: StoragePin
     writer: int = -1
     slots: tuple[int, ...] = ()
     first_holder: int = -1
@@ -43,7 +45,7 @@ class Dataflow:
         self.is_state: Callable[[Tensor], bool] = lambda tensor: False
         """In a replay, whether a tensor outlives the step."""
         self._unmeasured: set[int] = set()
-        self._trace, self._reads, self._first_node = trace, trace.reads, next_node()
+        self._trace, self._reads, self._first_node = trace, trace.reads, next_node_number()
         self._tensors = list(tensors)
         self._learns = learns
         self._slots = {id(tensor): slot for slot, tensor in enumerate(tensors) if tensor is not None}
@@ -117,7 +119,7 @@ class Dataflow:
         """Whether a tensor is a watched one or shares its storage. It keeps no note of any other."""
         if id(tensor) in self._slots:
             return True
-        known = self._storages.get(tensor.untyped_storage()._cdata) if _has_storage(tensor) else None
+        known = self._storages.get(storage_address(tensor)) if _has_storage(tensor) else None
         return known is not None and bool(known.slots)
 
     def _maker_of(self, tensor: Tensor) -> int:
@@ -128,7 +130,7 @@ class Dataflow:
         is_same = witness() is tensor if isinstance(witness, weakref.ref) else witness is storage
         if kind is not type(tensor) or not is_same:
             index = self._unrecorded(tensor, storage)
-        elif self.ops[index].in_custom_function and not _inside_function():
+        elif self.ops[index].in_custom_function and not inside_custom_function():
             index = self._function_result(tensor, index)
         elif storage and storage.writer > index:
             index = self.add(self._describe(Op("alias", self.ops[storage.writer].where), tensor, index, storage.writer))
@@ -143,13 +145,13 @@ class Dataflow:
 
     def note_nodes(self, first: int, op: int) -> None:
         """Credit the autograd nodes made since sequence number `first` to an operation."""
-        end = next_node()
+        end = next_node_number()
         if end > first:
             self._node_ends.append(end)
             self._node_spans.append((first, op))
 
     def op_of_node(self, node: Any) -> int:
-        number = node._sequence_nr()
+        number = node_number(node)
         position = bisect_right(self._node_ends, number)
         if position < len(self._node_spans) and self._node_spans[position][0] <= number:
             return self._node_spans[position][1]
@@ -161,11 +163,11 @@ class Dataflow:
         if reads and reads[-1] > write and self.ops[reads[-1]].requires_grad == tensor.requires_grad:
             return reads[-1]
         op = Op(PARAMETER, slot=slot, origin=frozenset([slot] if write < 0 else []))
-        reads.append(self.add(self._describe(op, tensor, *[write] * (write >= 0))))
+        reads.append(self.add(self._describe(op, tensor, *([write] if write >= 0 else []))))
         # A frozen teacher that follows a student is no more learned for it.
-        op.sources = op.sources & ~Source.LEARNED.value | (
-            Source.LEARNED.value * (self._learns(slot) and op.requires_grad)
-        )
+        op.sources &= ~Source.LEARNED.value
+        if op.requires_grad and self._learns(slot):
+            op.sources |= Source.LEARNED.value
         return reads[-1]
 
     def _unrecorded(self, tensor: Tensor, storage: _Storage | None) -> int:
@@ -177,7 +179,7 @@ class Dataflow:
             inputs = [max(storage.first_holder, storage.writer)] if storage and storage.first_holder >= 0 else []
         if not inputs:
             op = self._describe(Op(OUTSIDE, sources=Source.OUTSIDE.value), tensor)
-            if (node := node_of(tensor)) is not None and node._sequence_nr() >= self._first_node:
+            if (node := node_of(tensor)) is not None and node_number(node) >= self._first_node:
                 op.unseen, self._trace.complete = True, False  # computed in this step, as in TorchScript
             op.origin = None if id(tensor) in self.made_unseen else op.origin
             op.is_state = self.is_state(tensor)
@@ -215,20 +217,10 @@ class Dataflow:
     def _storage(self, tensor: Tensor) -> _Storage | None:
         if not _has_storage(tensor):
             return None
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._storages:
-            self._storages[storage._cdata] = _Storage(StorageWeakRef(storage))
-        return self._storages[storage._cdata]
+        if (address := storage_address(tensor)) not in self._storages:
+            self._storages[address] = _Storage(StoragePin(tensor.untyped_storage()))
+        return self._storages[address]
 
 
 def _has_storage(tensor: Tensor) -> bool:
     return is_ordinary(tensor) and has_storage(tensor)
-
-
-def next_node() -> int:
-    """The sequence number that the next autograd node will get."""
-    return int(torch._C._autograd._get_sequence_nr())
-
-
-def _inside_function() -> bool:
-    return not torch._C._is_fwd_grad_enabled()

@@ -30,6 +30,8 @@ _LIGHTNING = re.compile(
 
 
 class _Owner(Enum):
+    """Whose code a frame runs. The loop is Lightning's, and glue is this package and the standard library."""
+
     GLUE = auto()
     FRAMEWORK = auto()
     LOOP = auto()

@@ -10,21 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..analysis.noise import NEARLY_FLAT
+from ..analysis.questions import flatness_questions
+from ..analysis.zeros import EXACTLY_FLAT
+from ..compat.tensors import without_function_modes
 from ..core.notices import no_warnings
-from ..core.trace import Op, Operand
+from ..core.trace import Op, Operand, Trace
 from .calls import leaves_of, map_leaves, tensors_in
 from .frames import is_torchs
 
 _LARGEST_OPERAND = 1 << 16
 _LARGEST_RESULT = 1 << 20
-_NOISE = 1e-11
+_MOST_PROBES = {EXACTLY_FLAT: 64, NEARLY_FLAT: 8}
 _PLAIN_ARGUMENTS = (
     *(Operand, bool, int, float, complex, str, slice, type(None), type(Ellipsis)),
     *(torch.dtype, torch.layout, torch.memory_format),
 )
 
 
-def always_flat(op: Op, inputs: Collection[int], tolerance: float = _NOISE) -> bool:
+def probe(trace: Trace) -> None:
+    """Answer the analyses' questions about a trace, and drop the recorded calls, so that it is plain data."""
+    answers: dict[float, dict[object, bool]] = {tolerance: {} for tolerance in _MOST_PROBES}
+    for op, inputs, tolerance in flatness_questions(trace):
+        known = answers[tolerance]
+        alike = op.name, op.where, op.shape, op.numbers, tuple(index in inputs for index in op.inputs)
+        if alike not in known and len(known) < _MOST_PROBES[tolerance]:
+            known[alike] = _always_flat(op, inputs, tolerance)
+        if known.get(alike):
+            op.flat_for |= {(inputs, tolerance)}
+    for op in trace.ops:
+        op.call = None
+
+
+def _always_flat(op: Op, inputs: Collection[int], tolerance: float) -> bool:
     """Whether `op` passes nothing back to these inputs, whatever the values. Only torch's own functions are run."""
     call = _small_call(op) if inputs else None
     if call is None:
@@ -35,7 +53,7 @@ def always_flat(op: Op, inputs: Collection[int], tolerance: float = _NOISE) -> b
     trials += [(sign * 4.0**power, 4.0**power / 2) for power in range(-3, 6) for sign in (1, -1)]
     generator, random_state = torch.Generator().manual_seed(0), torch.get_rng_state()
     try:
-        with torch._C.DisableTorchFunction(), torch.enable_grad(), no_warnings():
+        with without_function_modes(), torch.enable_grad(), no_warnings():
             ran = False
             for centre, spread in trials:
                 slope = _slope(call, inputs, centre, spread, generator)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..compat.tensors import dispatch_mode_count, raw_values
 from ..core.trace import ValueRange
 from ..measure.blocks import has_memory, is_ordinary, to_host, widest
 
@@ -24,23 +25,25 @@ _COMPARABLE = (
 
 
 class ValueRanges:
+    """The measurements of one trace that are still on the device."""
+
     def __init__(self, *, thorough: bool = False) -> None:
         self._waiting: list[tuple[ValueRange, int, int]] = []
         self._figures: list[Tensor] = []
         self._read_whole = _READ_WHOLE_IF_THOROUGH if thorough else _READ_WHOLE
-        self._dispatch_modes = torch._C._len_torch_dispatch_stack() if thorough else 0
+        self._dispatch_modes = dispatch_mode_count() if thorough else 0
 
     def measure(
         self, value_range: ValueRange, tensors: Sequence[Tensor | None], *, computed: bool = False, count: bool = False
     ) -> None:
         """Arrange for `extent` to cover these tensors once `fetch` has run. `computed` ones are never sampled."""
         # An extra operation would confuse a dispatch mode that matches up operations, as selective checkpointing does.
-        if torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
+        if dispatch_mode_count() > self._dispatch_modes:
             return
         for tensor in tensors:
             if tensor is None or not is_ordinary(tensor):
                 continue
-            values = _stored(tensor.detach())
+            values = raw_values(tensor.detach())
             if values.numel() == 0:
                 value_range.known = True
                 continue
@@ -69,13 +72,6 @@ class ValueRanges:
                 value_range.low, value_range.high = min(low, value_range.low), max(high, value_range.high)
             value_range.filled = max(value_range.filled, nonzero / size if counted else 1.0)
         self._waiting, self._figures = [], []
-
-
-def _stored(tensor: Tensor) -> Tensor:
-    """The values that a tensor stores. Coalescing a sparse one would sort all of it."""
-    if tensor.layout is torch.strided:
-        return tensor
-    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def _without_repeats(values: Tensor) -> Tensor:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.trace import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write, is_bound
+from ..analysis.operations import Kind, is_kind, looks_like_write
+from ..compat.autograd import inside_custom_function, next_node_number
+from ..compat.tensors import has_storage, version_of, viewed_tensor, without_function_modes
+from ..core.trace import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write
 from ..core.where import NOWHERE, Where
-from ..measure.blocks import has_storage, is_ordinary
+from ..measure.blocks import is_ordinary
 from . import calls, frames, graph
-from .dataflow import Dataflow, next_node
+from .dataflow import Dataflow
 from .ranges import ValueRanges
 
 _MOST_OPS = 400_000
@@ -24,15 +27,16 @@ _OPS_BETWEEN_BATCHES, _MORE_FOR_EACH_TENSOR = 500, 8
 """Enough to see how the values that are written to the weights were computed."""
 
 
-class Subject(Protocol):
-    """What the recorder needs to know about the run."""
+@dataclass(frozen=True)
+class Subject:
+    """The tensors that a trace watches, and what the recorder asks and tells about the run."""
 
-    def watched(self) -> Sequence[Tensor | None]: ...
-    def learns(self, slot: int) -> bool: ...
-    def holds_unused_gradient(self, slot: int) -> bool: ...
-    def saw_backward(self, losses: list[Tensor]) -> None: ...
-    def saw_gradient_taken(self, tensors: list[Tensor]) -> None: ...
-    def detach_if_abandoned(self) -> None: ...
+    watched: Sequence[Tensor | None]
+    learns: Callable[[int], bool] = lambda slot: True
+    holds_unused_gradient: Callable[[int], bool] = lambda slot: False
+    saw_backward: Callable[[list[Tensor]], None] = lambda losses: None
+    saw_gradient_taken: Callable[[list[Tensor]], None] = lambda tensors: None
+    detach_if_abandoned: Callable[[], bool] = bool
 
 
 @dataclass(slots=True)
@@ -51,13 +55,15 @@ class Call:
 
 
 class Recorder:
+    """Is told of each call before and after it runs, and builds the trace."""
+
     def __init__(self, subject: Subject, *, thorough: bool) -> None:
         self.trace = Trace()
-        self.flow = Dataflow(self.trace, subject.watched(), subject.learns, ValueRanges(thorough=thorough))
+        self.flow = Dataflow(self.trace, subject.watched, subject.learns, ValueRanges(thorough=thorough))
         self.in_batch = False
         self._subject = subject
         self._grad_off: Where | None = None
-        self._most_ops = _OPS_BETWEEN_BATCHES + _MORE_FOR_EACH_TENSOR * len(subject.watched())
+        self._most_ops = _OPS_BETWEEN_BATCHES + _MORE_FOR_EACH_TENSOR * len(subject.watched)
         self._ops_without_graph = 0
 
     def batch_starts(self) -> None:
@@ -79,11 +85,11 @@ class Recorder:
         self.lost_sight()
         if "out" in kwargs:
             targets = kwargs["out"]
-        elif calls.looks_like_write(name) or name in ("data", "detach"):
+        elif looks_like_write(name) or is_kind(name, Kind.DETACHMENT):
             targets = args[:1] or kwargs  # `torch.nn.init` passes its tensor by keyword
         else:
             return False
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             return any(map(self.flow.is_watched, calls.tensors_in(targets)))
 
     def before(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
@@ -103,10 +109,10 @@ class Recorder:
         if name == "grad":
             self._subject.saw_gradient_taken(tensors)
             self.trace.gradients_used |= any(self.flow.slot_of(tensor) >= 0 for tensor in tensors)
-        used = [] if name in _METADATA else calls.contributing(name, tensors)
+        used = [] if is_kind(name, Kind.METADATA) else calls.contributing(name, tensors)
         values = {id(tensor): self.flow.value_of(tensor) for tensor in used}
         live = [tensor.requires_grad for tensor in tensors]
-        return Call(name, func, args, kwargs, tensors, list(map(_version, tensors)), live, values, next_node())
+        return Call(name, func, args, kwargs, tensors, list(map(_version, tensors)), live, values, next_node_number())
 
     def after(self, call: Call, result: Any) -> None:
         if not call.versions and call.tensors:
@@ -123,7 +129,7 @@ class Recorder:
         outputs = [t for t in calls.tensors_in(result) if not any(t is target for target in written)]
         for target in {id(target): target for target in written}.values():
             self._write(call, target, call.values)
-        if call.name in calls.EXPORTS and call.values:
+        if is_kind(call.name, Kind.EXPORT) and call.values:
             op = self._op(call, call.values)
             op.exported, op.cut, op.floating = True, call.live[0], call.name not in ("__bool__", "__index__")
             op.numbers = (result,) if isinstance(result, float) else ()
@@ -149,10 +155,13 @@ class Recorder:
     def _op(self, call: Call, values: dict[int, int]) -> Op:
         op = Op(call.name, frames.here(), tuple(dict.fromkeys(values.values())))
         op.numbers = tuple(x for x in calls.leaves_of((call.args, call.kwargs)) if isinstance(x, (int, float)))[:8]
-        op.imported = call.name in calls.IMPORTS and not values
-        op.sources = Source.RANDOM.value * call.name.startswith(calls.RANDOM) | Source.BOUND.value * is_bound(call.name)
+        op.imported = is_kind(call.name, Kind.IMPORT) and not values
+        if is_kind(call.name, Kind.RANDOM):
+            op.sources = Source.RANDOM.value
+        elif is_kind(call.name, Kind.BOUND):
+            op.sources = Source.BOUND.value
         if not torch.is_grad_enabled():
-            op.in_custom_function = None if torch._C._is_fwd_grad_enabled() else frames.enclosing_function_call()
+            op.in_custom_function = frames.enclosing_function_call() if inside_custom_function() else None
             op.grad_off = self._grad_off or NOWHERE
         return op
 
@@ -163,10 +172,10 @@ class Recorder:
             and op.where.location
             and not op.where.via.startswith(("clip_grad", "grad_norm", "zero_grad"))
         ):
-            self.trace.gradients_used |= call.name not in ("data", "detach", "detach_", "zero_")
+            self.trace.gradients_used |= not is_kind(call.name, Kind.DETACHMENT) and call.name != "zero_"
         index = self.flow.add(op)
         self.flow.note_nodes(call.first_node, index)
-        call.first_node = next_node()
+        call.first_node = next_node_number()
         return index
 
     def _results(self, call: Call, outputs: list[Tensor], values: dict[int, int]) -> None:
@@ -189,7 +198,7 @@ class Recorder:
     def _describe(self, op: Op, call: Call, results: list[Tensor]) -> None:
         if is_ordinary(results[0]):
             op.shape, op.floating = tuple(results[0].shape), results[0].is_floating_point() or results[0].is_complex()
-        if self.in_batch and "empty" not in call.name:  # uninitialised memory may hold anything
+        if self.in_batch and not is_kind(call.name, Kind.UNINITIALISED):  # uninitialised memory may hold anything
             self.flow.ranges.measure(op.value_range, results[:4], computed=_is_computed(call, results[0]))
         if op.requires_grad and all(map(is_ordinary, call.tensors)):
 
@@ -197,7 +206,7 @@ class Recorder:
                 return Operand(call.values.get(id(tensor), -1), tuple(tensor.shape), tensor.dtype)
 
             args, kwargs = calls.map_leaves((call.args, call.kwargs), Tensor, operand)
-            op.call = call.func, args, kwargs
+            op.is_call, op.call = True, (call.func, args, kwargs)
 
     def _each(self, call: Call, result: Any, written: list[Tensor]) -> None:
         """Record a `_foreach_` call as the separate operations that it stands for."""
@@ -227,8 +236,8 @@ class Recorder:
         index = self._add(call, op)
         self.flow.bind(target, index, written=True)
 
-        if previous >= 0 and call.name.removeprefix("_foreach_") in ("zero_", "fill_", "mul_"):
-            behind = ops[ops[previous].inputs[0]] if ops[previous].name in ("data", "detach") else ops[previous]
+        if previous >= 0 and is_kind(call.name, Kind.MAY_ZERO):
+            behind = ops[ops[previous].inputs[0]] if is_kind(ops[previous].name, Kind.DETACHMENT) else ops[previous]
             if behind.name == GRADIENT and not any(op.numbers) and not others:
                 self._cleared(behind.slot, zero_fill=True)
         onto_itself = replaces and any(_same_memory(target, other) for other in others) and call.name != "data="
@@ -239,13 +248,13 @@ class Recorder:
                 whole=whole and (call.name != "__setitem__" or replaces),
                 replaces=replaces and whole,
                 onto_itself=onto_itself,
-                hidden=not calls.looks_like_write(call.name) and "out" not in call.kwargs,
+                hidden=not looks_like_write(call.name) and "out" not in call.kwargs,
                 guarded=op.grad_off is not None or call.name == "data=" or self._through_data(previous),
             )
             self.trace.writes.setdefault(slot, []).append(write)
 
     def _through_data(self, index: int) -> bool:
-        while index >= 0 and (op := self.trace.ops[index]).name not in ("data", "detach"):
+        while index >= 0 and not is_kind((op := self.trace.ops[index]).name, Kind.DETACHMENT):
             index = op.inputs[0] if op.inputs and op.slot < 0 else -1
         return index >= 0
 
@@ -258,25 +267,16 @@ class Recorder:
             self.trace.clears.setdefault(slot, []).append(clear)
 
 
-_METADATA = frozenset(
-    {
-        *("size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "data_ptr", "storage_offset"),
-        *("is_floating_point", "is_complex", "is_contiguous", "untyped_storage", "get_device", "__len__", "__hash__"),
-        *("__repr__", "__format__", "register_hook", "retain_grad", "_has_compatible_shallow_copy_type"),
-    }
-)
-
-
 def _is_computed(call: Call, result: Tensor) -> bool:
     """Whether the call has worked out all of this result from other tensors, so that reading it costs no more."""
     if any(result is tensor for tensor in call.tensors):  # written in place, perhaps only in part
-        return calls.node_of(result) is not None and call.name != "__setitem__" and calls.looks_like_write(call.name)
-    shares_memory = result._is_view() or call.name in ("data", "detach") or not is_ordinary(result)
+        return calls.node_of(result) is not None and call.name != "__setitem__" and looks_like_write(call.name)
+    shares_memory = viewed_tensor(result) is not None or is_kind(call.name, Kind.DETACHMENT) or not is_ordinary(result)
     return bool(call.values) and not shares_memory and not any(_same_memory(result, t) for t in call.tensors[:1])
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if not is_ordinary(tensor) or tensor.is_inference() else tensor._version
+    return 0 if not is_ordinary(tensor) or tensor.is_inference() else version_of(tensor)
 
 
 def _same_memory(first: Tensor, second: Tensor) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ..compat import dynamo, hooks, modes
+from ..compat.tensors import without_function_modes
 from ..core.trace import Trace
 from . import calls
 from .recorder import Call, Recorder, Subject
@@ -137,7 +138,7 @@ class Tracer(modes.InvisibleMode):
 
     def _record(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 return action(*args)
         except RuntimeError:  # torch refuses a question about an unusual tensor, which costs only this call
             self.recorder.trace.complete &= not self.recorder.in_batch
@@ -147,7 +148,7 @@ class Tracer(modes.InvisibleMode):
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 return action(*args)
         except Exception as error:
             self._fail(error)

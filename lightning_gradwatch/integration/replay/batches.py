@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...measure.blocks import has_storage
+from ...compat.tensors import has_storage
 from .global_state import RandomState, random_state_reader
 from .stand_in import Withheld, slot_values
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,12 @@ from ...analysis.nonfinite import Origin, Stage, first_nonfinite
 from ...compat import hooks
 from ...compat import trainer as compat
 from ...compat.packages import is_a, package_of
+from ...compat.tensors import has_storage, without_function_modes
 from ...core.notices import no_warnings
 from ...core.trace import Trace
-from ...measure.blocks import has_storage
 from ...observe.run import NotReplayable
 from ...trace import graph
+from ...trace.recorder import Subject
 from ...trace.tracer import Tracer
 from .batches import MOST_BYTES, Batch, KeptBatches, parts_of, same_data
 from .global_state import global_state_restored, set_random_state
@@ -28,8 +29,6 @@ from .write_guard import RawAccessGuard, WriteGuard
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-OpenTracer = Callable[[Sequence[Tensor | None]], Tracer]
-
 
 class TrainerReplayer:
     """Runs `training_step` and `backward` on stand-ins for the module, the batch and the Trainer."""
@@ -38,7 +37,7 @@ class TrainerReplayer:
         self._trainer, self._device = trainer, trainer.strategy.root_device
         self.kept = KeptBatches(self._device)
 
-    def trace_nonfinite(self, watched: Sequence[Tensor | None], slots: Sequence[int], tracer: OpenTracer) -> Trace:
+    def trace_nonfinite(self, watched: Sequence[Tensor | None], slots: Sequence[int]) -> Trace:
         if compat.step_fetches_its_data(self._trainer):
             raise NotReplayable("the step fetches its own data")
         if hooks.others_watch_every_module():
@@ -49,7 +48,7 @@ class TrainerReplayer:
         with global_state_restored(self._device), no_warnings(), torch.enable_grad():
             for batch in reversed(self.kept.batches):
                 stand_ins = self._stand_ins()
-                trace, loss = self._replay(batch, stand_ins, watched, tracer)
+                trace, loss = self._replay(batch, stand_ins, watched)
                 if (origin := first_nonfinite(trace, slots)) is None:
                     continue
                 if origin.from_state or (_comes_from_outside(origin, batch) and stand_ins.state_holds_nan()):
@@ -64,9 +63,7 @@ class TrainerReplayer:
         stand_ins: StandIns = StandIns(lambda value: self._substitute(value, stand_ins))
         return stand_ins
 
-    def _replay(
-        self, batch: Batch, stand_ins: StandIns, watched: Sequence[Tensor | None], open_tracer: OpenTracer
-    ) -> tuple[Trace, Any]:
+    def _replay(self, batch: Batch, stand_ins: StandIns, watched: Sequence[Tensor | None]) -> tuple[Trace, Any]:
         stand_ins.in_batch = True
         data = stand_ins.of(batch.data if batch.entries is None else {**batch.entries, **batch.data})
         stand_ins.in_batch = False
@@ -76,7 +73,7 @@ class TrainerReplayer:
         set_random_state(batch.random_state, self._device)
         with ExitStack() as stack:
             guard = stack.enter_context(WriteGuard(stand_ins.tensors))
-            tracer = open_tracer(tensors)
+            tracer = Tracer(Subject(tensors), {}, thorough=True)
             stack.callback(tracer.detach)
             tracer.start()
             tracer.batch_starts()
@@ -129,7 +126,7 @@ def _muted(module: Any) -> Any:
 
 def _backward(loss: Tensor, stand_ins: StandIns, guard: WriteGuard) -> None:
     """The tracer sees each gradient pass, so none is kept, and none goes to a tensor of the real run."""
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         reached = graph.leaves([loss])
         own = [leaf for leaf in reached if id(leaf) in stand_ins.tensors]
         for leaf in own:

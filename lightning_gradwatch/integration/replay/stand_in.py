@@ -28,7 +28,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...measure.blocks import has_storage, is_ordinary
+from ...compat.modules import REGISTRIES, uncompiled
+from ...compat.tensors import has_storage, new_leaf, without_function_modes
+from ...measure.blocks import is_ordinary
 from ...observe.run import NotReplayable
 from ...trace.frames import is_users, is_users_file
 
@@ -122,7 +124,7 @@ class StandIns:
         if not issubclass(type(value), (nn.Module, type)):
             self._limit = min(limit, spent + _MOST_BYTES_OF_ONE_VALUE)
         try:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 return self._copy(value)
         except Exception as error:
             while len(self._copies) > known:
@@ -193,8 +195,7 @@ class StandIns:
     def _tensor(self, tensor: Tensor) -> Any:
         if not is_ordinary(tensor):
             return Withheld(f"a tensor of the kind {type(tensor).__name__}")
-        # `.data` has a version counter of its own, and the gradient of the replay goes to the new leaf.
-        copy = self._keep(tensor, Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad))
+        copy = self._keep(tensor, new_leaf(tensor))
         vars(copy).update(self._container(vars(tensor)))
         self.tensors[id(copy)] = copy
         if not self.in_batch:
@@ -249,7 +250,7 @@ class StandIns:
         self._keep(value, copy)
         copy_part = self.of if isinstance(copy, nn.Module) else self._copy
         for name, item in attributes.items():
-            is_registry = name in ("_modules", "_parameters", "_buffers")
+            is_registry = name in REGISTRIES
             object.__getattribute__(copy, "__dict__")[name] = self._copy(item) if is_registry else copy_part(item)
         for name, item in slots.items():
             object.__setattr__(copy, name, self._copy(item))
@@ -318,8 +319,8 @@ class StandIns:
         return functools.lru_cache(**function.cache_parameters())(self._copy(wrapped)) if own else function
 
     def _function(self, function: Any) -> Any:
-        if "_torchdynamo_orig_callable" in vars(function):
-            return self._copy(function._torchdynamo_orig_callable)
+        if (original := uncompiled(function)) is not None:
+            return self._copy(original)
         own, cells = is_users(function.__code__), function.__closure__ or ()
         if not own and not cells:
             return function

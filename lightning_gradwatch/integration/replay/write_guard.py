@@ -8,37 +8,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...compat import modes
-from ...measure.blocks import has_storage
+from ...compat.tensors import (
+    DispatchMode,
+    StoragePin,
+    has_storage,
+    without_dispatch_modes,
+    without_function_modes,
+    written_arguments,
+)
 from ...observe.run import NotReplayable
 from ...trace.calls import map_leaves, tensors_in
 
 MOST_BYTES = 256 << 20
-_UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch normalisation call them read-only
 _RAW_ACCESS = frozenset(
     {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_"}
 )
 
 
-class WriteGuard(TorchDispatchMode):
+class WriteGuard(DispatchMode):
     """Sends the first write to an older storage, and every use after it, to a private copy of that storage."""
 
     def __init__(self, stand_ins: Collection[int]) -> None:
         """`stand_ins` are the ids of the tensors that share their values with the real ones."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._stand_ins = stand_ins
-        self._new: set[StorageWeakRef] = set()
-        self._copies: dict[StorageWeakRef, torch.UntypedStorage] = {}
+        self._new: set[StoragePin] = set()
+        self._copies: dict[StoragePin, torch.UntypedStorage] = {}
 
     def current(self, tensor: Tensor) -> Tensor:
         """A tensor's values as the replay has left them."""
         copy = self._copies.get(_key(tensor)) if self._copies and has_storage(tensor) else None
         if copy is None:
             return tensor
-        with torch._C._DisableTorchDispatch():
+        with without_dispatch_modes():
             empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             return empty.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -53,17 +57,17 @@ class WriteGuard(TorchDispatchMode):
             storage = tensor.untyped_storage()
             if storage.nbytes() + sum(copy.nbytes() for copy in self._copies.values()) > MOST_BYTES:
                 raise NotReplayable(f"the step writes to more than {MOST_BYTES >> 20} MB of tensors that outlive it")
-            with torch._C._DisableTorchDispatch():
+            with without_dispatch_modes():
                 self._copies[key] = storage.clone()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             given = tensors_in((args, kwargs))
             if func.is_view or torch.Tag.inplace_view in func.tags:  # it touches no values
                 self._check_view(func, given)
                 return func(*args, **kwargs)
-            for target in _written(func, args, kwargs):
+            for target in tensors_in(written_arguments(func, args, kwargs)):
                 self.make_private(target)
             swapped = {id(tensor): self.current(tensor) for tensor in given}
             args, kwargs = map_leaves((args, kwargs), Tensor, lambda tensor: swapped[id(tensor)])
@@ -93,21 +97,12 @@ class RawAccessGuard(modes.InvisibleMode):
         kwargs = modes.complete_arguments(func, args, kwargs, sys._getframe(1))
         name = getattr(func, "__name__", "")
         if (name in _RAW_ACCESS or name == "tolist") and args and isinstance(args[0], Tensor):
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 if name != "tolist":
                     self._guard.make_private(args[0])
                 args = (self._guard.current(args[0]), *args[1:])
         return func(*args, **kwargs)
 
 
-def _key(tensor: Tensor) -> StorageWeakRef:
-    """Keeps a storage's address from being reused, but not its memory from being freed."""
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    targets = []
-    for position, formal in enumerate(func._schema.arguments):
-        if (formal.alias_info and formal.alias_info.is_write) or formal.name in _UNDECLARED_WRITES:
-            targets.append(args[position] if position < len(args) else kwargs.get(formal.name))
-    return tensors_in(targets)
+def _key(tensor: Tensor) -> StoragePin:
+    return StoragePin(tensor.untyped_storage())

@@ -1,156 +1,88 @@
-"""Follows each gradient from the backward pass that makes it to the step that uses it and the call that clears it."""
+"""Collects when each gradient is made, used and cleared, over a run of audited steps."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from ...core.arrays import Floats, Ints, Mask
-from ...core.where import NOWHERE, Where
-from ...measure.blocks import has_storage
-from ...trace.frames import here
-from ..grad_reader import norms_or_none
-from ..param_registry import ParamRegistry
-
-_MOST_PASSES = 16
+from ...core.arrays import Floats
+from ...core.facts import Fact
+from ..backward_hooks import BackwardHooks
+from ..grad_lifetimes import GradLifetimes
+from ..grad_reader import GradReader
+from ..scene import Scene
+from .base import Collector, Fields
 
 
-@dataclass
-class GradEvents:
-    """What became of the gradients during one batch."""
+class GradEventsCollector(Collector):
+    """In a loop that does not announce its backward passes, hooks on the parameters stay for one audited step."""
 
-    received: Mask
-    discarded: Mask
-    """Cleared before a later backward pass, with no step having used that pass."""
-    dropped: Mask
-    """Gone by the time of its own optimizer's step."""
-    used: Mask
-    piled: Mask
-    """Used by a step although an earlier step had already used part of it."""
-    leftover: Mask
-    """Used by a step although part of it came from another optimizer's loss."""
-    twice: Mask
-    twice_at: Where = NOWHERE
-    passes: int = 0
-    waiting: bool = False
-    """Some gradient is still to be used or cleared."""
-    fruitless: bool = False
-    """A backward pass gave no parameter a gradient."""
+    fact = Fact.GRAD_EVENTS
 
-
-class GradLifetimes:
-    """Works on an unbroken run of audited batches, and starts afresh after any other batch."""
-
-    def __init__(self, registry: ParamRegistry, just_stepped: Mask) -> None:
-        self._registry = registry
-        self.size = len(registry.table)
-        self._norms: Floats = np.full(self.size, np.nan)
-        self._grads: list[object] = [None] * self.size
-        self._passes: list[Mask] = []
-        self._latest = np.zeros(self.size, bool)
-        """Fed by the last backward pass, and not stepped since."""
-        self._spent = just_stepped
-        self._fresh, self._lost, self._foreign, self._mixed, self._added, self._stepped = np.zeros((6, self.size), bool)
-        self.events = self._no_events()
-
-    def next_batch(self) -> GradEvents:
-        events, self.events = self.events, self._no_events()
-        events.waiting = any(touched.any() for touched in self._passes)
-        return events
-
-    def batch_starts(self) -> None:
-        self._stepped[:] = False
+    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
+        super().__init__(scene, others)
+        self.lifetimes: GradLifetimes | None = None
+        """None after any step that was not audited."""
+        self._hooks: BackwardHooks | None = None
+        self._in_backward = self._routine = False
 
     def is_unused(self, slot: int) -> bool:
-        return slot < self.size and bool(self._fresh[slot])
+        return self.lifetimes is not None and self.lifetimes.is_unused(slot)
 
-    def before_backward(self) -> None:
-        before, same = self._read()
-        untouched = (same & (self._norms == before)) | np.isnan(before)
-        self._spent &= untouched
-        self._foreign &= untouched
-        self.events.discarded |= self._forget(self._norms <= 0)
+    def audit_starts(self) -> None:
+        scene, self._in_backward = self.scene, False
+        self._routine = scene.run.automatic and scene.plan.log and not scene.plan.trace and self.lifetimes is None
+        if self.lifetimes is None:
+            just_stepped = scene.params.nothing()
+            for reader in scene.optimizers.readers:
+                just_stepped[reader.history.slots] |= reader.history.last_step == scene.step - 1 >= 0
+            self.lifetimes = GradLifetimes(scene.registry, just_stepped)
+        self.lifetimes.batch_starts()
+        if not scene.run.automatic:
+            leaves = [tensor for tensor in scene.registry.readable() if tensor is not None and tensor.is_leaf]
+            starts, ends = partial(scene.guard, self.before_backward), partial(scene.guard, self.after_backward)
+            self._hooks = BackwardHooks(leaves, starts, ends)
 
-    def after_backward(self, optimized: Mask, owner: Ints) -> None:
-        before, same = self._read()
-        touched = (self._norms > 0) & ((self._norms != before) | ~same)
-        self.events.passes += 1
-        self.events.fruitless |= not (self._norms >= 0)[(self._norms != before) | ~same].any()
-        self._added |= touched
-        self._stepped &= ~touched
-        if len(set(owner[touched & optimized].tolist())) == 1:
-            self._mixed |= self._foreign & touched
-        self._latest = touched & optimized & np.isfinite(self._norms).all()
-        if np.isfinite(self._norms).all():  # dropping a batch that overflowed is no fault
-            self.events.received |= touched
-            self._fresh |= touched
-            self._lost &= ~touched
-            self._passes = [*self._passes[-_MOST_PASSES:], touched & optimized]
-        else:
-            self._forget(~np.zeros(self.size, bool))
+    def before_backward(self) -> bool:
+        """Returns whether this begins a pass."""
+        if self._in_backward or self.lifetimes is None or self.scene.optimizers.any_updating():
+            return False
+        self._in_backward = True
+        self.lifetimes.before_backward()
+        return True
 
-    def before_step(self, slots: Ints, norms: Floats) -> None:
-        own, gone, same = np.zeros((3, self.size), bool)
-        own[slots] = True
-        gone[slots] = norms <= 0
-        for slot in slots.tolist():
-            tensor, known = self._registry.tensors[slot], self._grads[slot]
-            same[slot] = tensor is not None and known is not None and known == _identity(tensor.grad)
-        self._forget(gone)
-        unchanged = same.copy()
-        unchanged[slots] &= np.isclose(norms, self._norms[slots], rtol=1e-4, atol=0)
+    def after_backward(self) -> None:
+        if self._in_backward and self.lifetimes:
+            self.lifetimes.after_backward(self.scene.params.optimized, self.scene.optimizers.owner)
+        self._in_backward = False
 
-        events, present = self.events, own & ~gone
-        events.dropped |= gone & (self._latest | self._lost)
-        events.used |= present
-        events.twice |= present & self._stepped & unchanged
-        if (present & self._stepped & unchanged).any():
-            events.twice_at = here()
-        events.piled |= present & self._spent & ~self._stepped & ((self._added & same) | unchanged)
-        events.leftover |= present & self._mixed & same
+    def before_update(self, reader: GradReader, norms: Floats) -> None:
+        if self.lifetimes:  # a step that follows the end of an audited batch is seen too
+            self.lifetimes.before_step(reader.history.slots, norms * np.where(norms > 0, reader.scale, 1))
 
-        served = [touched for touched in self._passes if (touched & present).any()]
-        self._passes = [touched for touched in self._passes if not (touched & present).any()]
-        for touched in served:
-            self._foreign |= touched
-        for state in (self._latest, self._fresh, self._lost, self._foreign, self._mixed, self._added):
-            state[own] = False
-        self._spent[own] = self._stepped[own] = present[own]
+    def after_update(self, reader: GradReader) -> None:
+        # Unscaling, clipping and some optimizers alter a gradient. A routine logging step can spare this read.
+        if (
+            self.lifetimes
+            and self.scene.state.audit_is_open
+            and (not self._routine or self.lifetimes.events.piled.any())
+        ):
+            self.lifetimes.after_step()
 
-    def after_step(self) -> None:
-        self._read()
+    def step_ends(self, fields: Fields) -> None:
+        if self.lifetimes and self.scene.state.audit_is_open:
+            fields["events"] = self.lifetimes.next_batch()
+            self.scene.params.dropped[fields["events"].dropped] = True
+        self.close()
 
-    def _forget(self, gone: Mask) -> Mask:
-        """Returns the gradients among `gone` that no step had used."""
-        owed = np.logical_or.reduce([*self._passes, gone & False]) & gone
-        self._lost |= owed
-        for state in (*self._passes, self._fresh, self._spent, self._foreign, self._mixed, self._stepped):
-            state[gone] = False
-        lost: Mask = owed
-        return lost
+    def model_changed(self, *, grew: bool) -> None:
+        if grew:
+            self.lifetimes = None
 
-    def _read(self) -> tuple[Floats, Mask]:
-        """Update the norms. Returns the earlier ones, and which gradients are still the same object."""
-        tensors = self._registry.tensors[: self.size]
-        grads = [None if tensor is None or not tensor.is_leaf else tensor.grad for tensor in tensors]
-        identities = list(map(_identity, grads))
-        same = np.array([known == now for known, now in zip(self._grads, identities, strict=True)], bool)
-        self._grads = identities
-        before, self._norms = self._norms, norms_or_none(grads)
-        return before, same
-
-    def _no_events(self) -> GradEvents:
-        received, discarded, dropped, used, piled, leftover, twice = np.zeros((7, self.size), bool)
-        return GradEvents(received, discarded, dropped, used, piled, leftover, twice)
-
-
-def _identity(grad: Tensor | None) -> object:
-    """Equal for the same gradient only, without keeping it alive. `swap_tensors` refuses a Python weak reference."""
-    if grad is None:
-        return None
-    held = grad._values() if grad.is_sparse else grad
-    pin = StorageWeakRef(held.untyped_storage()) if has_storage(held) else None
-    return id(grad), pin and pin.cdata, pin
+    def close(self) -> None:
+        if self._hooks:
+            self._hooks.remove()
+        self._hooks = None

@@ -1,61 +1,87 @@
-"""Follows the layers whose output units get no gradient over a stretch of steps."""
+"""Collects the layers whose output units get no gradient over a stretch of steps."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ...core.arrays import Mask
-from ...measure.units import DEAD_SHARE, WINDOW, idle_rows
+from ...core.arrays import Floats, Mask
+from ...core.facts import Fact
+from ...core.record import IDLE_WINDOW, IdleUnits
+from ...measure.units import DEAD_SHARE, FEWEST_UNITS, idle_rows
+from ..grad_reader import GradReader
+from ..scene import Scene
+from .base import Collector, Fields
+
+_PAUSE_FACTOR = 4
+"""After following a layer for some steps, leave it alone for this many times as long."""
+_LONGEST_WINDOW = 20 * IDLE_WINDOW
 
 
 @dataclass
-class Idle:
+class _Window:
     """The units of one layer that have had no gradient since `since`."""
 
     units: Mask
     since: int
-    steps: int = 1
-    share_at_half: float = 1.0
-
-    @property
-    def share(self) -> float:
-        return float(self.units.mean())
+    seen: IdleUnits
 
 
-class UnitWatch:
+class IdleUnitsCollector(Collector):
     """Follows a layer step by step only while most of its units have stayed idle."""
 
-    def __init__(self) -> None:
-        self.open: dict[int, Idle] = {}
-        self.finished: dict[int, Idle] = {}
-        self.active_layers: set[int] = set()
+    fact = Fact.IDLE_UNITS
+
+    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
+        super().__init__(scene, others)
+        self.open: dict[int, _Window] = {}
+        self._finished: dict[int, IdleUnits] = {}
+        self._active: set[int] = set()
         self._not_before: dict[int, int] = {}
 
-    def may_start(self, slot: int, step: int) -> bool:
-        return slot not in self.open and self._not_before.get(slot, 0) <= step
+    def before_update(self, reader: GradReader, norms: Floats) -> None:
+        scene, params = self.scene, self.scene.params
+        fit = (params.ndim > 1) & (params.absent == 0) & ~scene.feedback.finished_with(self.fact)
+        slots = filter(scene.registry.has_units, reader.history.slots[fit[reader.history.slots]].tolist())
+        self.count(reader, [slot for slot in slots if self._not_before.get(slot, 0) <= scene.step])
 
-    def update(self, step: int, grads: dict[int, Tensor]) -> None:
+    def count(self, reader: GradReader, new: Sequence[int] = ()) -> None:
+        """The observer calls it on ordinary steps too, while a window is open."""
+        step, own = self.scene.step, self.scene.params.mask(reader.history.slots)
+        found = {
+            slot: getattr(self.scene.registry.tensors[slot], "grad", None) for slot in (*self.open, *new) if own[slot]
+        }
+        grads = {slot: grad for slot, grad in found.items() if grad is not None and _countable(grad)}
         for slot, units in zip(grads, idle_rows(list(grads.values())), strict=True):
-            share = np.count_nonzero(units) / len(units)
-            if share == 1:  # that is another check's business
-                continue
-            if share < DEAD_SHARE and slot not in self.open:
-                self.active_layers.add(slot)
-                continue
-            idle = self.open.setdefault(slot, Idle(units, step, steps=0))
-            idle.units &= units
-            idle.steps += 1
-            if idle.steps == WINDOW // 2:
-                idle.share_at_half = idle.share
-            if idle.share < DEAD_SHARE:
-                self.active_layers.add(slot)
-                del self.open[slot]
-                self._not_before[slot] = step + 4 * (idle.steps - 1)
-            elif idle.steps >= WINDOW:
-                self.finished[slot] = self.open.pop(slot)
-                self._not_before[slot] = 4 * step
-        for slot in [slot for slot, idle in self.open.items() if step - idle.since > 20 * WINDOW]:
+            if not units.all():  # that is another check's business
+                self._advance(slot, units, step)
+        self.open = {slot: window for slot, window in self.open.items() if step - window.since <= _LONGEST_WINDOW}
+
+    def step_ends(self, fields: Fields) -> None:
+        fields["idle_units"], self._finished = self._finished, {}
+        fields["active_layers"], self._active = frozenset(self._active), set()
+
+    def describe(self, fields: Fields) -> None:
+        fields["idle_units"] = {slot: window.seen for slot, window in self.open.items()} | fields.get("idle_units", {})
+
+    def _advance(self, slot: int, units: Mask, step: int) -> None:
+        window = self.open.setdefault(slot, _Window(units, step, IdleUnits(1.0, 0)))
+        window.units &= units
+        share, steps = np.count_nonzero(window.units) / len(units), window.seen.steps + 1
+        window.seen = IdleUnits(share, steps, share if steps == IDLE_WINDOW // 2 else window.seen.share_at_half)
+        if share < DEAD_SHARE:
+            self._active.add(slot)
             del self.open[slot]
+            self._not_before[slot] = step + _PAUSE_FACTOR * (steps - 1)
+        elif steps >= IDLE_WINDOW:
+            self._finished[slot], self._not_before[slot] = self.open.pop(slot).seen, _PAUSE_FACTOR * step
+            self.scene.state.worth_judging = True
+
+
+def _countable(grad: Tensor) -> bool:
+    return grad.layout is torch.strided and len(grad) >= FEWEST_UNITS and grad.numel() > 0 and not grad.is_complex()

@@ -1,208 +1,108 @@
-"""Compares fingerprints of the weights around and between optimizer steps."""
+"""Collects how the weights change during an audited step and just before it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from ...compat.tensors import has_storage, storage_address
 from ...core.arrays import Floats, Ints, Mask
-from ...core.fingerprints import Fingerprints
-from ...core.params import ParamTable
-from ...measure.fingerprints import fingerprint
-
-_CLOSE = 0.3
-
-
-@dataclass
-class WeightChanges:
-    """How the weights changed during one batch and just before it."""
-
-    stepped: Mask
-    moved: Mask
-    """By its own optimizer's step."""
-    moved_while_frozen: Mask
-    """By the step of an optimizer that should have left it alone."""
-    made_nonfinite: Mask
-    """Made non-finite by a step."""
-    compared: Mask
-    """Writes outside the steps would have been seen."""
-    written: Mask
-    """Outside any step."""
-    written_early: Mask
-    """Before the batch began."""
-    follows: Mask
-    """Written, and now at or on its way to the value of a parameter that is being trained."""
-    update: Floats
-    """The norm of its latest observed update."""
-    weight: Floats
-    drift: Floats
-    """The norm of the net change between its previous step and this one, or NaN."""
-    undone: Mask
-    """That change took back the previous update."""
-    pinned: Mask
-    """Its values sit at a common bound."""
-    shares_with: dict[int, int] = field(default_factory=dict)
-
-    @classmethod
-    def none(cls, size: int) -> WeightChanges:
-        stepped, moved, moved_while_frozen, made_nonfinite, compared, written, early, follows, undone, pinned = (
-            np.zeros((10, size), bool)
-        )
-        update, weight, drift = np.full((3, size), np.nan)
-        return cls(
-            stepped,
-            moved,
-            moved_while_frozen,
-            made_nonfinite,
-            compared,
-            written,
-            early,
-            follows,
-            update,
-            weight,
-            drift,
-            undone,
-            pinned,
-        )
+from ...core.changes import GradEvents, WeightChanges
+from ...core.facts import Fact
+from ..grad_reader import GradReader
+from ..scene import Scene
+from ..weight_audit import WeightAudit
+from .base import Collector, Fields
 
 
-class WeightAudit:
-    def __init__(self, table: ParamTable, weights: Callable[[], Sequence[Tensor | None]]) -> None:
-        self._table, self._weights = table, weights
-        self.size = len(table)
-        self.changes = WeightChanges.none(self.size)
-        self._latest = self._before = self._after = fingerprint(weights())
-        self._seen = np.ones(self.size, bool)
-        """No step has moved it since `_latest`."""
-        self._has_before, self._has_after = np.zeros((2, self.size), bool)
-        self._update = np.full(self.size, np.nan)
+class WeightChangesCollector(Collector):
+    """Each process compares what it holds of the weights, and the source then combines their results."""
+
+    fact = Fact.WEIGHT_CHANGES
+
+    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
+        super().__init__(scene, others)
+        self._audit: WeightAudit | None = None
+        self._updates: Floats = np.zeros(0)
 
     @property
-    def checksums(self) -> Ints:
-        return self._latest.checksums
-
-    def next_batch(self) -> WeightChanges:
-        changes, self.changes = self.changes, WeightChanges.none(self.size)
-        return changes
-
-    def missed_step(self, slots: Ints) -> None:
-        self._seen[slots] = self._has_before[slots] = self._has_after[slots] = False
-
-    def look(self, *, early: bool = False) -> Fingerprints:
-        """Note what has been written since the last fingerprint."""
-        previous, now = self._take()
-        written = now.differs(previous) & self._seen
-        changes = self.changes
-        changes.compared |= self._seen
-        changes.written |= written
-        changes.written_early |= written & early
-        if (unexplained := written & ~self._table.write_known).any():
-            changes.follows |= self._followers(unexplained, previous, now)
-        self._seen[:] = True
-        return now
-
-    def before_step(self, slots: Ints) -> None:
-        now, own, changes = self.look(), self._table.mask(slots), self.changes
-        known = own & self._has_after
-        drifted = known & now.differs(self._after)
-        changes.drift[known] = 0.0
-        changes.update[own] = self._update[own]
-        changes.weight[own] = now.norms(now.values)[own]
-        if drifted.any():
-            changes.drift[drifted] = now.norms(now.values - self._after.values)[drifted]
-            remains = now.norms(now.values - self._before.values)
-            changes.undone |= drifted & self._has_before & (remains < 0.2 * self._update)
-            for slot, values in enumerate(now.by_tensor(np.abs(now.values)) if changes.undone.any() else ()):
-                changes.pinned[slot] = len(values) > 0 and (values == values.max()).mean() >= 0.5
-        self._before = self._before.replaced(own, now)
-        self._has_before |= own
-
-    def after_step(self, slots: Ints) -> Floats:
-        """Returns the estimated norm of every parameter's update."""
-        table = self._table
-        previous, now = self._take()
-        own, changes = self._table.mask(slots), self.changes
-        changed = now.differs(previous)
-        sizes = now.norms(now.values - previous.values)
-        changes.stepped |= own
-        changes.moved |= changed & own
-        moved_while_frozen = changed & ~(own & table.trainable & ~table.is_none) & ~table.is_buffer
-        changes.moved_while_frozen |= moved_while_frozen
-        if not np.isfinite(sizes).all():
-            changes.made_nonfinite |= changed & ~np.isfinite(sizes) & np.isfinite(previous.norms(previous.values))
-        table.has_moved |= changed & own
-        if moved_while_frozen.any():
-            changes.shares_with.update(
-                self._sharing(np.flatnonzero(moved_while_frozen), np.flatnonzero(own & ~moved_while_frozen))
+    def audit(self) -> WeightAudit:
+        scene = self.scene
+        if self._audit is None or self._audit.size != len(scene.params):
+            self._audit = WeightAudit(
+                scene.params, lambda: scene.source.weights(scene.registry.readable()), self._explained
             )
-        self._update[own] = sizes[own]
-        self._anchor(own, now)
-        return np.where(changed & (sizes == 0), np.nan, sizes)
+            self._updates = np.full(len(scene.params), np.nan)
+        for reader in scene.optimizers.readers:
+            if reader.unaudited:
+                self._audit.missed_step(reader.history.slots)
+                reader.unaudited = False
+        return self._audit
 
-    def anchor(self, slots: Ints) -> None:
-        """Take the weights as they are after a step that was not audited, to see what is written next."""
-        self.missed_step(slots)
-        self._anchor(self._table.mask(slots), self.look())
+    def audit_starts(self) -> None:
+        plan = self.scene.plan
+        if self.scene.source.is_local and (plan.trace or not plan.log):  # tells in which phase a write happens
+            self.audit.look(early=True)
 
-    def twins(self, slots: Sequence[int]) -> dict[int, int]:
-        """For each of these parameters, another that has a gradient and nearly the same values."""
-        values = self._latest.by_tensor(self._latest.values)
-        found = {}
-        for slot, others in self._counterparts(slots):
-            for other in others:
-                if np.linalg.norm(values[slot] - values[other]) <= _CLOSE * np.linalg.norm(values[other]):
-                    found[slot] = other
-                    break
-        return found
+    def before_update(self, reader: GradReader, norms: Floats) -> None:
+        self.audit.before_step(reader.history.slots)
 
-    def _anchor(self, own: Mask, now: Fingerprints) -> None:
-        self._after = self._after.replaced(own, now)
-        self._has_after |= own
+    def after_update(self, reader: GradReader) -> None:
+        audit, slots = self.audit, reader.history.slots
+        self._updates[slots] = audit.after_step(slots)[slots]
+        if self.scene.source.is_local:
+            self._note_updates(audit.changes)
+            audit.changes.shares_with.update(self._sharing(audit.changes.moved_while_frozen, slots))
 
-    def _take(self) -> tuple[Fingerprints, Fingerprints]:
-        previous, self._latest = self._latest, fingerprint(self._weights(), like=self._latest)
-        if self._latest.layout != previous.layout:  # a tensor changed its shape, dtype or device
-            previous = self._before = self._after = self._latest
-            self._has_before[:] = self._has_after[:] = False
-        return previous, self._latest
+    def step_ends(self, fields: Fields) -> None:
+        scene = self.scene
+        if self._audit and self._audit.size == len(scene.params):
+            fields["weights"] = self._audit.latest
+        if not scene.state.audit_is_open:
+            return
+        if scene.plan.trace or all(reader.history.last_step != scene.step for reader in scene.optimizers.readers):
+            self.audit.look()
+        changes, fields["weights"] = self.audit.next_batch(), self.audit.latest
+        if not scene.source.is_local:
+            masks = changes.moved, changes.moved_while_frozen, changes.made_nonfinite, changes.written
+            scene.source.combine(scene.registry.tensors, masks, (changes.weight, self._updates))
+            self._note_updates(changes)
+            # A shard cannot be matched with the one that it may be a copy of.
+            scene.params.writes_hidden[~scene.params.must_not_change], fields["weights"] = True, None
+        fields["changes"] = changes
+        self._note_outside_training(changes, fields.get("events"))
 
-    def _counterparts(self, slots: Sequence[int]) -> list[tuple[int, list[int]]]:
-        """The trained parameters that could be the original of each: same size, and the most alike in name."""
-        table = self._table
-        by_ending: dict[tuple[int, str], list[int]] = {}
-        for slot in np.flatnonzero(table.learning & table.had_nonzero).tolist():
-            for ending in _endings(table.names[slot]):
-                by_ending.setdefault((int(table.size[slot]), ending), []).append(slot)
-        found = []
-        for slot in slots:
-            keys = ((int(table.size[slot]), ending) for ending in _endings(table.names[slot]))
-            others = [other for key in keys for other in by_ending.get(key, ())[:8] if other != slot]
-            found.append((slot, list(dict.fromkeys(others))[:16]))
-        return found
+    def model_changed(self, *, grew: bool) -> None:
+        if self._audit and self._audit.size == len(self.scene.params):  # a new tensor is no write to the old one
+            self._audit.missed_step(np.array(self.scene.registry.newcomers, np.int64))
 
-    def _followers(self, written: Mask, previous: Fingerprints, now: Fingerprints) -> Mask:
-        old, new = previous.by_tensor(previous.values), now.by_tensor(now.values)
-        follows = self._table.nothing()
-        for slot, others in self._counterparts(np.flatnonzero(written).tolist()):
-            change = new[slot] - old[slot]
-            for other in (other for other in others if new[other].shape == change.shape):
-                way = new[other] - old[slot]
-                close = np.linalg.norm(new[other] - new[slot]) <= _CLOSE * np.linalg.norm(new[other])
-                follows[slot] |= close or change @ way > 0.8 * np.linalg.norm(change) * np.linalg.norm(way)
-        return follows
+    def _explained(self) -> Mask:
+        return self.scene.feedback.finished_with(Fact.OUTSIDE_WRITES) | self.scene.params.writes_hidden
 
-    def _sharing(self, slots: Ints, stepped: Ints) -> dict[int, int]:
-        weights = self._weights()
-        address = {
-            slot: w.untyped_storage().data_ptr() for slot in (*stepped, *slots) if (w := weights[slot]) is not None
-        }
-        owners = {address[slot]: slot for slot in stepped.tolist() if slot in address}
-        return {slot: owners[address[slot]] for slot in slots.tolist() if address.get(slot) in owners}
+    def _note_updates(self, changes: WeightChanges) -> None:
+        scene, slots = self.scene, np.flatnonzero(changes.stepped & ~np.isnan(self._updates))
+        scene.params.has_moved[changes.moved] = True
+        scene.stats.follow_names(scene.params)
+        scene.stats.set_updates(slots, self._updates[slots] ** 2)
+        self._updates[:] = np.nan
 
+    def _sharing(self, moved: Mask, stepped: Ints) -> dict[int, int]:
+        """For each of these parameters that lives in the storage of one that was stepped, that one."""
+        weights = self.scene.registry.readable() if moved.any() else []
+        address = {slot: storage_address(t) for slot, t in enumerate(weights) if t is not None and has_storage(t)}
+        owners = {address[slot]: slot for slot in stepped.tolist() if slot in address and not moved[slot]}
+        return {slot: owners[address[slot]] for slot in np.flatnonzero(moved).tolist() if address.get(slot) in owners}
 
-def _endings(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[start:]) for start in range(1, len(parts) + 1)]
+    def _note_outside_training(self, changes: WeightChanges, events: GradEvents | None) -> None:
+        """Mark the parameters that keep changing although no observed optimizer moves them."""
+        params, external = self.scene.params, self.scene.params.updated_externally
+        changed = (changes.written | changes.moved_while_frozen) & params.trainable
+        if not (changed | external).any():
+            return
+        changed[list(changes.shares_with)] = False
+        external[changes.compared & params.optimized & (params.last_step >= 0)] = False
+        if events:  # one write, such as an initialisation, is no training
+            external[changes.compared & events.received & ~params.optimized] = False
+        external[changed & (~params.optimized | params.is_none | (params.last_step < 0))] = True

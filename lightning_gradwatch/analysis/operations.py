@@ -1,0 +1,128 @@
+"""The one table of what kind of thing each torch function and autograd node does."""
+
+from __future__ import annotations
+
+import re
+from enum import Flag, auto
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from ..core.trace import Op
+
+
+class Kind(Flag):
+    """An operation may be of several kinds, or of none."""
+
+    ADDITION = auto()
+    SUBTRACTION = auto()
+    MULTIPLICATION = auto()
+    DIVISION = auto()
+    COMPARISON = auto()
+    PRODUCT = auto()
+    """Its gradient for one input is scaled by another input."""
+    BOUND = auto()
+    """It holds its input within limits."""
+    LOSS = auto()
+    """It can reduce errors to one number."""
+    DROPOUT = auto()
+    RANDOM = auto()
+    JOIN = auto()
+    SLICE = auto()
+    REARRANGEMENT = auto()
+    """Its backward pass only hands out parts of a gradient."""
+    KEEPS_TERMS = auto()
+    """A term of the loss is still that term after it."""
+    CHECKPOINT = auto()
+    DETACHMENT = auto()
+    NEW_TENSOR = auto()
+    """It wraps or copies values without their graph."""
+    EXPORT = auto()
+    """It turns a tensor into a Python or NumPy value."""
+    IMPORT = auto()
+    OVERWRITE = auto()
+    """It sets its target without reading it."""
+    MAY_ZERO = auto()
+    """With no argument but zero, it clears its target."""
+    UNINITIALISED = auto()
+    SHAPED_LIKE_FIRST = auto()
+    """Its first argument lends only its shape, dtype or device."""
+    SHAPED_LIKE_SECOND = auto()
+    METADATA = auto()
+    """It reads no values."""
+
+
+# A pattern matches the name as torch gives it, or as `plain_name` does.
+_PATTERNS = {
+    Kind.ADDITION: "add [ir]add",
+    Kind.SUBTRACTION: "sub [ir]sub",
+    Kind.MULTIPLICATION: "mul [ir]mul",
+    Kind.DIVISION: "div rdiv truediv [ir]truediv true_divide",
+    Kind.COMPARISON: "lt le gt ge eq ne",
+    Kind.PRODUCT: "mul div addc* lerp mm bmm mv dot vdot *addmm *addbmm addmv *matmul *linear einsum conv[0-9_o]* "
+    "*_conv* norm *_norm *_norm_* *rnn* *attention*",
+    Kind.BOUND: "clamp* clip hardtanh relu relu6 min max minimum maximum fmin fmax threshold",
+    Kind.LOSS: "*loss *entropy *entropy_with_logits kl_div mean",
+    Kind.DROPOUT: "*dropout*",
+    Kind.RANDOM: "rand* normal uniform bernoulli",
+    Kind.JOIN: "cat stack",
+    Kind.SLICE: "getitem select slice narrow split* chunk unbind",
+    Kind.REARRANGEMENT: "cat stack constant_pad* view* reshape* transpose permute",
+    Kind.KEEPS_TERMS: "mean sum neg clone to float double half type_as squeeze unsqueeze view reshape",
+    Kind.CHECKPOINT: "*checkpoint_function",
+    Kind.DETACHMENT: "data detach",
+    Kind.NEW_TENSOR: "tensor new_tensor parameter alias",
+    Kind.EXPORT: "item tolist numpy __array__ __float__ __int__ __bool__ __index__ __complex__ __dlpack__",
+    Kind.IMPORT: "tensor as_tensor asarray new_tensor full scalar_tensor",
+    Kind.OVERWRITE: "copy_ fill_ zero_ set_ normal_ uniform_ bernoulli_ random_ data=",
+    Kind.MAY_ZERO: "zero_ fill_ mul_",
+    Kind.UNINITIALISED: "*empty*",
+    Kind.SHAPED_LIKE_FIRST: "*_like new new_*",
+    Kind.SHAPED_LIKE_SECOND: "type_as expand_as view_as reshape_as to",
+    Kind.METADATA: "size dim ndimension numel nelement stride element_size data_ptr storage_offset is_floating_point "
+    "is_complex is_contiguous untyped_storage get_device len hash repr format register_hook retain_grad "
+    "has_compatible_shallow_copy_type",
+}
+_NOT_IN_PLACE = ("__int__", "__index__", "__invert__", "__iter__")
+_LABELS = {Kind.COMPARISON: "the comparison", Kind.DIVISION: "the division", Kind.MULTIPLICATION: "the multiplication"}
+_LABELS_BY_NAME = {"__setitem__": "the assignment", "__getitem__": "the indexing", "grad": "`autograd.grad`"}
+
+
+def plain_name(name: str) -> str:
+    """`native_layer_norm` for `NativeLayerNormBackward0`, and `add` for `__add__` and `add_`."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", name))
+    return words.lower().strip("_")
+
+
+@lru_cache(maxsize=4096)
+def kinds_of(name: str) -> Kind:
+    name = name.removeprefix("_foreach_")
+    found = Kind(0)
+    for kind, patterns in _PATTERNS.items():
+        if any(fnmatchcase(form, pattern) for form in (name, plain_name(name)) for pattern in patterns.split()):
+            found |= kind
+    return found
+
+
+@lru_cache(maxsize=16384)
+def is_kind(name: str, kinds: Kind) -> bool:
+    """Whether the operation of this name is of any of these kinds."""
+    return bool(kinds_of(name) & kinds)
+
+
+def is_loss(op: Op) -> bool:
+    """It reduces errors to one number, so the size of its gradient is that of the errors."""
+    return op.numel == 1 and is_kind(op.name, Kind.LOSS)
+
+
+def looks_like_write(name: str) -> bool:
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name not in _NOT_IN_PLACE)
+    return name.endswith(("_", "="))
+
+
+def label_of(op: Op) -> str:
+    """What a finding calls an operation."""
+    if not looks_like_write(op.name) and (spoken := [text for kind, text in _LABELS.items() if is_kind(op.name, kind)]):
+        return spoken[0]
+    name = op.name.strip("_") if op.name.startswith("__") else op.name
+    return _LABELS_BY_NAME.get(op.name, f"`{name.replace('linalg_', 'linalg.')}`")

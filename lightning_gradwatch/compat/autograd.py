@@ -1,0 +1,30 @@
+"""What the autograd engine knows and does not publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def next_node_number() -> int:
+    """The sequence number that the next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def inside_custom_function() -> bool:
+    """Forward-mode gradients are off exactly while the `forward` of a custom Function runs."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def call_after_backward(function: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)

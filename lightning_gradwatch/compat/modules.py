@@ -1,0 +1,58 @@
+"""What modules, optimizers and the wrappers around them know and do not publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+_WRAPPER_LEVELS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
+"""The attributes under which wrappers hold a module, and which therefore show in the names of its parameters."""
+REGISTRIES = ("_modules", "_parameters", "_buffers")
+_INTERNALS = frozenset(vars(nn.Module())) | {"_trainer", "_fabric", "_hparams", "_hparams_initial"}
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+
+
+def unwrapped(name: str) -> str:
+    """A name as the user wrote it, without the levels that wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_LEVELS)
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds apart from its parameters, its submodules and the frameworks' own state."""
+    return {name: value for name, value in vars(module).items() if name not in _INTERNALS} | dict(
+        buffers_of(module).items()
+    )
+
+
+def is_compiled(value: Any) -> bool:
+    if isinstance(value, nn.Module):
+        marks = vars(value)
+        return "_orig_mod" in children_of(value) or bool(marks.get("_compiled_call_impl") or marks.get("_compiler_ctx"))
+    return uncompiled(value) is not None and not vars(value).get("_torchdynamo_disable")
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` or `torch.compiler.disable` has wrapped, or None."""
+    return vars(function).get("_torchdynamo_orig_callable") if isinstance(function, FunctionType) else None
+
+
+def without_fabric(model: nn.Module) -> nn.Module:
+    return children_of(model).get("_forward_module", model)
+
+
+def raw_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside a wrapper of Lightning, Fabric or Accelerate."""
+    if type(optimizer).__name__.startswith(("Fabric", "Lightning", "Accelerated")):
+        return getattr(optimizer, "optimizer", None) or getattr(optimizer, "_optimizer", optimizer)
+    return optimizer
+
+
+def unscales_in_its_step(optimizer: Any) -> bool:
+    """A fused optimizer is handed gradients that are still scaled."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))

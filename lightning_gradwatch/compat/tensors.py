@@ -1,0 +1,62 @@
+"""What torch's tensors and its dispatcher know and do not publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+StoragePin = StorageWeakRef
+"""Keeps a storage's address from being reused, but not its memory from being freed. Equal for the same storage."""
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+foreach_norm: Callable[..., Any] = torch._foreach_norm
+version_of = attrgetter("_version")
+NO_VERSION = SimpleNamespace(_version=0)
+"""Stands in for a tensor made in inference mode, which has no version counter."""
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch normalisation call them read-only
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether a tensor is a dense one with memory of its own kind, and no wrapper around others."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+def storage_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of."""
+    return tensor._base
+
+
+def raw_values(tensor: Tensor) -> Tensor:
+    """The values that a tensor stores. Unlike coalescing, this does not sort those of a sparse one."""
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def new_leaf(tensor: Tensor) -> Tensor:
+    """A tensor of the same class on the same memory, with a version counter and a gradient of its own."""
+    return Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator of the dispatcher writes to."""
+    return [
+        args[position] if position < len(args) else kwargs.get(formal.name)
+        for position, formal in enumerate(operator._schema.arguments)
+        if (formal.alias_info and formal.alias_info.is_write) or formal.name in _UNDECLARED_WRITES
+    ]
