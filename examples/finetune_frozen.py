@@ -3,6 +3,8 @@
 `requires_grad_(False)` does not stop BatchNorm statistics from moving, so the first run is flagged.
 """
 
+import os
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -11,13 +13,15 @@ from transformers import AutoModel
 
 from lightning_gradwatch import GradWatch
 
+RESNET = os.environ.get("RESNET", "microsoft/resnet-50")  # or a folder that holds any ResNet
 FIXED = ["encoder.embedder", "encoder.encoder.stages.0", "encoder.encoder.stages.1", "encoder.encoder.stages.2"]
 
 
 class FineTuner(Classifier):
     def __init__(self, hold_statistics):
-        super().__init__(width=2048)
-        self.encoder = AutoModel.from_pretrained("microsoft/resnet-50").train()
+        encoder = AutoModel.from_pretrained(RESNET)
+        super().__init__(width=encoder.config.hidden_sizes[-1])
+        self.encoder = encoder.train()
         for name in FIXED:
             self.get_submodule(name).requires_grad_(False).train(not hold_statistics)
 

@@ -9,6 +9,7 @@ os.environ.update(
     WANDB_SILENT="true",
     MLFLOW_DISABLE_TELEMETRY="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
     DO_NOT_TRACK="1",
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",

@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import traceback
 from collections import Counter
 from contextlib import contextmanager
 
@@ -80,13 +81,13 @@ def targets(run, *, others, seed=0, distributed=False):
 
 @contextmanager
 def failing(place, number):
-    """Yields a list that is not empty once the call has failed."""
+    """Yields a list that, once the call has failed, holds the files that were on the stack."""
     calls, failed = 0, []
 
     def fail(frame):
         nonlocal calls
         if _place(frame) == place and _ours(frame.f_back) and (calls := calls + 1) == number:
-            failed.append(place)
+            failed.extend(_place(caller)[0] for caller, _ in traceback.walk_stack(frame) if _ours(caller))
             raise Injected(place)
 
     with _tracing(fail):

@@ -83,9 +83,10 @@ def try_each(targets, run, unwatched, *, rank=None):
                 wrong.append((target, "raised"))
                 continue
         said = printed.getvalue() + "".join(map(str, [*(w.message for w in caught), *watched.findings]))
+        in_replay = any("replay" in file for file in run.failed)  # a failure there only costs the line
         if result != unwatched or attachments() != before:
             wrong.append((target, "changed the run"))
-        elif run.failed and "Injected" not in said and "replay" not in target[0][0]:  # that only costs the line
+        elif run.failed and "Injected" not in said and not in_replay:
             wrong.append((target, "silent"))
     return "\n".join(map(str, wrong))
 

@@ -39,9 +39,9 @@ class Calls(TorchFunctionMode, L.Callback):
         self.batches.append(Counter())
 
 
-def added_calls(model, epochs=1, **options):
+def added_calls(model, epochs=1, monitor=GradWatch, **options):
     runs = []
-    for callback in (L.Callback(), GradWatch(**options)):
+    for callback in (L.Callback(), monitor(**options)):
         torch.manual_seed(0)
         module = model()
         with Calls() as calls:

@@ -33,9 +33,12 @@ def test_no_example_is_left_out():
 
 
 @pytest.mark.parametrize("name", SAYS)
-def test_script(name, capsys):
+def test_script(name, capsys, monkeypatch):
     if name == "finetune_frozen.py":
-        pytest.importorskip("transformers")
+        transformers = pytest.importorskip("transformers")
+        small = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16] * 4, depths=[1] * 4)
+        transformers.ResNetModel(small).save_pretrained("resnet")
+        monkeypatch.setenv("RESNET", "resnet")
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     printed = "".join(capsys.readouterr())
     assert [text for text in SAYS[name] if text not in printed] == []

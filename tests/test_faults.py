@@ -134,3 +134,12 @@ def test_frozen_batch_norm_statistics_are_a_note_unless_listed():
 
 def test_frozen_forbids_training():
     assert only_fault(fit(Net(), GradWatch(frozen="*.bias"))).params == ("encoder.bias", "head.bias")
+
+
+@pytest.mark.parametrize("patience", [6, 30])
+def test_a_term_that_passes_back_zeros_waits_for_patience(patience):
+    class Saturated(Net):
+        def training_step(self, batch):
+            return super().training_step(batch) + (self.head.weight + 500).sigmoid().sum()
+
+    assert only_fault(fit(Saturated(), GradWatch(patience=patience), steps=40)).step == patience - 1

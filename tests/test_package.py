@@ -31,7 +31,7 @@ print(sorted({"wandb", "mlflow", "tensorboard", "tensorboardX", "matplotlib", "j
 
 
 def test_the_wheel_built_from_the_sdist_holds_every_file(tmp_path):
-    python("-m", "build", "--outdir", tmp_path, ROOT)
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     files = (path for path in (ROOT / "lightning_gradwatch").rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert {path.relative_to(ROOT).as_posix() for path in files} <= packed

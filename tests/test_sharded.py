@@ -1,6 +1,7 @@
 import pytest
 import sharding
 import torch
+from faulty_models import NeverStepped
 from lightning.pytorch import strategies
 from net import Net
 from ranks import on_two_ranks
@@ -79,3 +80,13 @@ def test_faults_stop_every_rank(strategy):
             ["unexpected_change"],
         ]
         assert faults(results[0][0])[0].params == ("encoder.weight", "encoder.bias")
+        assert "scheduler" not in faults(results[1][0])[0].cause
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:3])
+def test_an_optimizer_that_never_steps(strategy):
+    for ((watch, stopped),) in on_two_ranks(run, strategy, (NeverStepped, {"steps": 24})):
+        assert (stopped, [(f.params[0], "never stepped" in f.cause) for f in faults(watch)]) == (
+            True,
+            [("head.weight", True)],
+        )

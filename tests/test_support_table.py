@@ -1,6 +1,5 @@
 """Runs the faulty example of a check under every setup for which the manual says yes."""
 
-
 import check_pages
 import net
 import pytest

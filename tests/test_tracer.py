@@ -339,7 +339,7 @@ def test_the_probe_runs_no_code_of_the_users():
             triplet = F.triplet_margin_with_distance_loss(hidden, hidden * 2, -hidden, distance_function=distance)
             return self.head(quantize(hidden)).square().mean() + triplet
 
-    assert [finding.check for finding in faults(fit(Quantized(), steps=25))] == ["detached_loss", "zero_grad"]
+    assert [finding.check for finding in faults(fit(Quantized(), steps=25))] == ["zero_grad", "detached_loss"]
     assert (calls.count("operator"), calls.count("callback")) == (25, 50)
 
 

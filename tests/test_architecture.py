@@ -1,0 +1,104 @@
+"""The boundaries that docs/architecture.md promises, beyond those of the imports, which `make lint` holds."""
+
+import ast
+import pickle
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from faulty_models import FAULTS
+from net import Net
+from support import fit
+from test_costs import ORDINARY, added_calls
+from test_healthy import Teacher
+
+import lightning_gradwatch
+from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
+from lightning_gradwatch.checks import CHECKS, NotObserved
+from lightning_gradwatch.core.facts import Fact
+from lightning_gradwatch.observe.collectors import COLLECTORS
+
+PACKAGE = Path(lightning_gradwatch.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+
+def test_at_most_ten_modules_lie_at_the_top():
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
+
+
+def test_only_the_checks_know_their_names():
+    names = {check.name for check in CHECKS} - {"unregistered", "zero_grad"}  # a field, and a torch function
+    found = {
+        (str(path), node.value)
+        for path, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and node.value in names and path.parts[0] != "checks"
+    }
+    assert found == {("engine/state.py", "vanishing_grad")}, "only the stored format may name one"
+
+
+def test_every_class_says_what_it_is_for():
+    classes = [node for tree in SOURCES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+
+
+def test_every_package_that_is_imported_is_declared():
+    imported = {
+        name.partition(".")[0]
+        for tree in SOURCES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0)
+        for name in ([node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names])
+    }
+    declared = {re.match(r"\w+", line)[0] for line in metadata.requires("lightning-gradwatch")}
+    assert imported - sys.stdlib_module_names - declared == {"PIL"}, "matplotlib brings Pillow"
+
+
+def test_each_fact_has_one_collector():
+    assert sorted(collector.fact.name for collector in COLLECTORS) == sorted(fact.name for fact in Fact)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "spared"),
+    [
+        (GradStatsMonitor, set(Fact) - {Fact.GRADIENTS, Fact.STATISTICS, Fact.WEIGHT_CHANGES}),
+        (GradHealthMonitor, {Fact.STATISTICS, Fact.OUTSIDE_WRITES, Fact.UNREGISTERED, Fact.RANK_DIFFERENCES}),
+        (ParamChangeMonitor, {Fact.STATISTICS, Fact.IDLE_UNITS, Fact.NONFINITE_CAUSE, Fact.DDP_REDUCTION}),
+    ],
+)
+def test_only_wanted_facts_are_collected(monitor, spared):
+    class Peeking(Net):
+        def on_train_start(self):
+            self.facts = set(callback._session.watcher.observer.collectors)
+
+    fit(module := Peeking(), callback := monitor(), steps=1)
+    assert set(Fact) - module.facts == spared
+
+
+@pytest.mark.parametrize("monitor", [GradStatsMonitor, GradHealthMonitor, ParamChangeMonitor])
+def test_each_monitor_settles_beside_an_ema_teacher(monitor, monkeypatch):
+    records, inspect = [], NotObserved.inspect
+    monkeypatch.setattr(
+        NotObserved, "inspect", lambda self, record: records.append(record.step) or inspect(self, record)
+    )
+    assert added_calls(Teacher, epochs=2, monitor=monitor)[55:75] == [ORDINARY] * 20
+    assert [step for step in records if 55 <= step < 75] == []
+
+
+def test_records_are_plain_data_and_checks_keep_no_state(monkeypatch):
+    filled, inspect = set(), NotObserved.inspect
+
+    def spy(self, record):
+        stored = pickle.dumps(record)
+        assert b"torch._utils" not in stored, "it holds a tensor"
+        assert pickle.loads(stored).step == record.step
+        filled.update(name for name, value in vars(record).items() if value is not None)
+        assert all(set(vars(check)) == {"memory", "enabled"} for check in self.enabled)
+        return inspect(self, record)
+
+    monkeypatch.setattr(NotObserved, "inspect", spy)
+    for model, *_, options in FAULTS[::6]:
+        fit(model(), GradWatch(verbose=False), **{**options, "steps": 6})
+    assert {"trace", "events", "changes", "weights", "unregistered"} <= filled
