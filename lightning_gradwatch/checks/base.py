@@ -34,7 +34,7 @@ class Check(ABC):
     uses: ClassVar[frozenset[Fact]] = frozenset()
     """These give its findings a line, or spare it false alarms."""
     support: ClassVar[Mapping[str, str]] = {}
-    """Its cells in the params of setups, where they are not the plain yes or no that follows from `needs`."""
+    """Its cells in the table of setups, where they are not the plain yes or no that follows from `needs`."""
     runs_on_nonfinite_weights: ClassVar[bool] = False
     """Once the weights are non-finite, most symptoms are mere consequences."""
     yields_to_other_checks: ClassVar[bool] = False

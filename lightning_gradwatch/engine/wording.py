@@ -22,21 +22,21 @@ _LONGEST_REPEATED_SUBJECT = 40
 class Wording:
     """Fills the templates of a suspicion with the shortest true name for its subject."""
 
-    def __init__(self, table: Params) -> None:
-        self._table = table
+    def __init__(self, params: Params) -> None:
+        self._params = params
         self._tree, self._version = NameTree(()), -1
 
     def finding(self, check: str, severity: Severity, step: int, suspicion: Suspicion, aside: str) -> Finding:
-        table, cause, slots = self._table, suspicion.cause, suspicion.slots
-        names = [table.names[slot] for slot in slots.tolist()] or list(suspicion.names)
-        if len(slots) and not table.is_buffer[slots].any():
+        params, cause, slots = self._params, suspicion.cause, suspicion.slots
+        names = [params.names[slot] for slot in slots.tolist()] or list(suspicion.names)
+        if len(slots) and not params.is_buffer[slots].any():
             subjects = self._cover(names)
         else:
             subjects = list(dict.fromkeys(name.partition("[")[0] for name in names))
 
         many, in_full = len(subjects) > 1 or ".*." in "".join(subjects), listing(subjects)
-        if len(subjects) > 3 and len(slots) > 0.9 * table.learning.sum():
-            in_full = "most parameters" if len(slots) < table.learning.sum() else "all trained parameters"
+        if len(subjects) > 3 and len(slots) > 0.9 * params.learning.sum():
+            in_full = "most parameters" if len(slots) < params.learning.sum() else "all trained parameters"
         in_short = "these parameters" if many and len(in_full) > _LONGEST_REPEATED_SUBJECT else in_full
 
         def fill(template: str, subject: str = in_short) -> str:
@@ -56,17 +56,17 @@ class Wording:
         )
 
     def _cover(self, names: Sequence[str]) -> list[str]:
-        table = self._table
-        if self._version != table.version:
-            self._version = table.version
-            self._tree = NameTree(table.names[slot] for slot in np.flatnonzero(table.exists & ~table.is_buffer))
+        params = self._params
+        if self._version != params.version:
+            self._version = params.version
+            self._tree = NameTree(params.names[slot] for slot in np.flatnonzero(params.exists & ~params.is_buffer))
         return self._tree.cover(names)
 
     def _extent(self, slots: Ints) -> list[str]:
-        table = self._table
-        if not len(slots) or table.is_buffer[slots].any():
+        params = self._params
+        if not len(slots) or params.is_buffer[slots].any():
             return []
-        share = table.size[slots].sum() / max(1, table.size[table.exists & ~table.is_buffer].sum())
+        share = params.size[slots].sum() / max(1, params.size[params.exists & ~params.is_buffer].sum())
         percent = "under 1%" if share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
         return [count(len(slots), "parameter"), f"{percent} of the model"]
 

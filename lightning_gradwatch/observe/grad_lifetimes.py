@@ -22,7 +22,7 @@ class GradLifetimes:
 
     def __init__(self, registry: ParamRegistry, just_stepped: Mask) -> None:
         self._registry = registry
-        self.size = len(registry.table)
+        self.size = len(registry.params)
         self._norms: Floats = np.full(self.size, np.nan)
         self._grads: list[object] = [None] * self.size
         self._passes: list[Mask] = []

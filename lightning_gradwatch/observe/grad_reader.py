@@ -37,7 +37,7 @@ class GradReader:
 
     def __init__(self, optimizer: Optimizer, key: str, registry: ParamRegistry, source: TensorSource) -> None:
         self.optimizer = optimizer
-        self.history = OptimizerHistory(registry.table, key, type(optimizer).__name__)
+        self.history = OptimizerHistory(registry.params, key, type(optimizer).__name__)
         self.phase = Phase.WAITING
         self.tensors: list[Tensor] = []
         self.repeated: list[int] = []
@@ -76,7 +76,7 @@ class GradReader:
         history.fold()
         held = self.held()
         listed = registry.slots_of(held)
-        slots = [slot for slot in dict.fromkeys(listed) if registry.table.exists[slot]]
+        slots = [slot for slot in dict.fromkeys(listed) if registry.params.exists[slot]]
         self.repeated = np.flatnonzero(np.bincount(listed) > 1).tolist() if listed else []
         self.tensors = [tensor for slot in slots if (tensor := registry.tensors[slot]) is not None]
         history.slots = np.array(slots, np.int64)
@@ -133,12 +133,12 @@ class GradReader:
         return changed
 
     def note_rates(self) -> None:
-        table = self.history.table
+        params = self.history.params
         for group, slots in zip(self._source.groups(self.optimizer), self._groups, strict=False):
-            table.lr[slots] = rate = float(group.lr) if hasattr(group.lr, "__float__") else np.nan
-            table.scheduled[slots] = group.scheduled
-            since = table.resting_since[slots]
-            table.resting_since[slots] = np.where(since < 0, table.steps[slots], since) if rate == 0 else -1
+            params.lr[slots] = rate = float(group.lr) if hasattr(group.lr, "__float__") else np.nan
+            params.scheduled[slots] = group.scheduled
+            since = params.resting_since[slots]
+            params.resting_since[slots] = np.where(since < 0, params.steps[slots], since) if rate == 0 else -1
 
     def measured(self) -> Floats:
         norms = np.full(len(self.tensors), NO_GRAD)

@@ -1,4 +1,4 @@
-"""The history of one optimizer's steps. An ordinary step only appends a row; rows are folded into the table in bulk."""
+"""The history of one optimizer's steps. An ordinary step only appends a row; rows join `Params` in bulk."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _SMOOTHING = 0.9
 class OptimizerHistory:
     """The steps of one optimizer. `OptimizerSummary` describes the attributes that the checks get to see."""
 
-    def __init__(self, table: Params, key: str, name: str) -> None:
-        self.table, self.key, self.name = table, key, name
+    def __init__(self, params: Params, key: str, name: str) -> None:
+        self.params, self.key, self.name = params, key, name
         self.slots: Ints = np.zeros(0, np.int64)
         self.holds_others = False
         """It also holds trainable tensors that are not the model's."""
@@ -77,37 +77,37 @@ class OptimizerHistory:
     def fold(self) -> None:
         if not self._rows:
             return
-        table, count = self.table, len(self._rows)
+        params, count = self.params, len(self._rows)
         rows = np.zeros((count, len(self.slots)))
         rows[:, self._pattern != NO_GRAD] = self._rows
         self._rows = []
-        trainable = table.trainable[self.slots]
+        trainable = params.trainable[self.slots]
         self.idle = 0 if trainable.any() or self.holds_others else self.idle + count
-        table.norm[self.slots] = rows[-1]
-        table.last_step[self.slots] = self.last_step
-        table.is_none[self.slots] = self._pattern == NO_GRAD
-        table.had_any[self.slots] |= self._pattern != NO_GRAD
-        table.steps[self.slots[trainable]] += count
-        table.absent[self.slots[~trainable]] = 0
+        params.norm[self.slots] = rows[-1]
+        params.last_step[self.slots] = self.last_step
+        params.is_none[self.slots] = self._pattern == NO_GRAD
+        params.had_any[self.slots] |= self._pattern != NO_GRAD
+        params.steps[self.slots[trainable]] += count
+        params.absent[self.slots[~trainable]] = 0
 
         fed = self._pattern > 0
         slots = self.slots[fed]
-        table.longest_gap[slots] = np.maximum(table.longest_gap[slots], table.absent[slots])
-        table.absent[slots] = 0
-        table.had_nonzero[slots] = True
-        table.dropped[slots] = False
-        levels = np.log10(rows[:, fed]).mean(0) - 0.5 * np.log10(np.maximum(table.size[slots], 1))
-        earlier = table.log10_rms[slots]
-        table.log10_rms[slots] = np.where(np.isnan(earlier), levels, levels + (earlier - levels) * _SMOOTHING**count)
-        table.best[slots] = np.fmax(table.best[slots], table.log10_rms[slots])
-        table.first[slots] = np.where(np.isnan(earlier), levels, table.first[slots])
+        params.longest_gap[slots] = np.maximum(params.longest_gap[slots], params.absent[slots])
+        params.absent[slots] = 0
+        params.had_nonzero[slots] = True
+        params.dropped[slots] = False
+        levels = np.log10(rows[:, fed]).mean(0) - 0.5 * np.log10(np.maximum(params.size[slots], 1))
+        earlier = params.log10_rms[slots]
+        params.log10_rms[slots] = np.where(np.isnan(earlier), levels, levels + (earlier - levels) * _SMOOTHING**count)
+        params.best[slots] = np.fmax(params.best[slots], params.log10_rms[slots])
+        params.first[slots] = np.where(np.isnan(earlier), levels, params.first[slots])
 
         slots = self.slots[~fed & trainable]
         self.alarm_at = math.inf
         if len(slots):
-            table.absent_since[slots[table.absent[slots] == 0]] = self._first_row_step
-            left = table.unusual_gap[slots] - table.absent[slots]
-            table.absent[slots] += count
+            params.absent_since[slots[params.absent[slots] == 0]] = self._first_row_step
+            left = params.unusual_gap[slots] - params.absent[slots]
+            params.absent[slots] += count
             if (left > 0).any():
                 self.alarm_at = self.steps - count + int(left[left > 0].min())
 

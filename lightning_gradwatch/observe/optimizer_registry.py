@@ -67,7 +67,7 @@ class OptimizerRegistry:
         return [*self._declared()] != self._known or not all(map(GradReader.holds_the_same, self.readers))
 
     def refresh(self) -> None:
-        declared, table = [*self._declared()], self._registry.table
+        declared, params = [*self._declared()], self._registry.params
         for reader in self.readers:
             reader.rebuild()
         kept = [r for r in self.readers if r.optimizer in declared or r.optimizer not in self._known]
@@ -78,7 +78,7 @@ class OptimizerRegistry:
         ]
         self.by_id = {id(reader.optimizer): reader for reader in self.readers}
         self._known = declared
-        self.owner = np.full(len(table), -1)
+        self.owner = np.full(len(params), -1)
         for position, reader in enumerate(self.readers):
             self.owner[reader.history.slots] = position
-        table.optimized[:] = self.owner >= 0
+        params.optimized[:] = self.owner >= 0

@@ -1,4 +1,4 @@
-"""Keeps the table's slots in step with the tensors of a model whose structure may change."""
+"""Keeps the slots of `Params` in step with the tensors of a model whose structure may change."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class ParamRegistry:
     """Lists every parameter, the buffers named in `frozen`, and the running means of normalisation layers."""
 
     def __init__(
-        self, model: nn.Module, table: Params, frozen: Sequence[Pattern], size_of: Callable[[Tensor], int]
+        self, model: nn.Module, params: Params, frozen: Sequence[Pattern], size_of: Callable[[Tensor], int]
     ) -> None:
         self.model = model
-        self.table = table
+        self.params = params
         self.tensors: list[Tensor | None] = []
         self.slots: dict[int, int] = {}
         self.slots_of_module: dict[int, list[int]] = {}
@@ -47,12 +47,12 @@ class ParamRegistry:
         self.refresh()
 
     def refresh(self) -> None:
-        table, rows, replaced_at = self.table, self._rows, dict(self.table.replaced_at)
+        params, rows, replaced_at = self.params, self._rows, dict(self.params.replaced_at)
         found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
         self._modules, self.newcomers = {}, []
         for name, tensor, module, key in self._walk():
             found.setdefault(id(tensor), (tensor, module, key, []))[3].append(name)
-        vacant = {table.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
+        vacant = {params.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
         for slot in vacant.values():
             self.tensors[slot] = None
         known, self.slots, self.slots_of_module = self.slots, {}, {}
@@ -68,15 +68,17 @@ class ParamRegistry:
             rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
             self.slots[identity] = slot
             self.slots_of_module.setdefault(id(module), []).append(slot)
-        table.rename([names for names, _ in rows.values()], [dtype for _, dtype in rows.values()], replaced_at)
+        params.rename([names for names, _ in rows.values()], [dtype for _, dtype in rows.values()], replaced_at)
         ready = [tensor if tensor is not None and not is_lazy(tensor) else None for tensor in self.tensors]
-        table.exists[:] = [tensor is not None for tensor in ready]
-        table.size[:] = [0 if tensor is None else self._size_of(tensor) for tensor in ready]
-        table.ndim[:] = [0 if tensor is None else tensor.ndim for tensor in ready]
-        table.is_buffer[:] = [key in buffers_of(module) for module, key in self._homes.values()]
-        table.trainable[:] = [tensor is not None and tensor.requires_grad for tensor in self.tensors]
-        table.trainable[:] &= ~table.is_buffer
-        table.must_not_change[:] = [any(pattern.matches(names) for pattern in self._frozen) for names in table.aliases]
+        params.exists[:] = [tensor is not None for tensor in ready]
+        params.size[:] = [0 if tensor is None else self._size_of(tensor) for tensor in ready]
+        params.ndim[:] = [0 if tensor is None else tensor.ndim for tensor in ready]
+        params.is_buffer[:] = [key in buffers_of(module) for module, key in self._homes.values()]
+        params.trainable[:] = [tensor is not None and tensor.requires_grad for tensor in self.tensors]
+        params.trainable[:] &= ~params.is_buffer
+        params.must_not_change[:] = [
+            any(pattern.matches(names) for pattern in self._frozen) for names in params.aliases
+        ]
         self._lazy = any(tensor is not None and is_lazy(tensor) for tensor in self.tensors)
         self._registered_at.clear()
         self.outdated = False
@@ -88,12 +90,12 @@ class ParamRegistry:
                 if tensor is not buffers_of(module)[key]:
                     self.outdated = True
             elif tensor is not None and (
-                _parameter(module, key) is not tensor or (self._lazy and not self.table.exists[slot])
+                _parameter(module, key) is not tensor or (self._lazy and not self.params.exists[slot])
             ):
                 self.outdated = True
 
     def readable(self) -> list[Tensor | None]:
-        present = zip(self.tensors, self.table.exists.tolist(), strict=True)
+        present = zip(self.tensors, self.params.exists.tolist(), strict=True)
         return [t if exists and t is not None and not t.is_meta and has_memory(t) else None for t, exists in present]
 
     def slots_of(self, tensors: Iterable[Tensor]) -> list[int]:
@@ -107,7 +109,7 @@ class ParamRegistry:
 
     def all_names(self) -> list[str]:
         buffers = [unwrapped(name) for name, _ in self.model.named_buffers(remove_duplicate=False)]
-        return [*(name for names in self.table.aliases for name in names), *buffers]
+        return [*(name for names in self.params.aliases for name in names), *buffers]
 
     def registered(self, module: nn.Module, name: str, value: Any) -> None:
         """Learn of a new or replaced parameter or submodule, and its line, as it happens."""

@@ -44,7 +44,7 @@ class Structure:
 
     def sweep(self, step: int) -> Ints | None:
         """Look at what costs no device work. Returns the parameters without an optimizer that were written to."""
-        registry, table = self._registry, self._registry.table
+        registry, params = self._registry, self._registry.params
         # What happens to a parameter that an optimizer holds shows in its gradient, and brings a sweep forward.
         self.next_sweep = step + (self._interval if self._sweep.has_idle else _LONG_INTERVAL)
         if registry.new_birthplace:
@@ -57,10 +57,10 @@ class Structure:
             for slot, tensor in enumerate(registry.tensors):
                 if (
                     tensor is not None
-                    and not table.is_buffer[slot]
-                    and not (table.optimized[slot] and table.steps[slot])
+                    and not params.is_buffer[slot]
+                    and not (params.optimized[slot] and params.steps[slot])
                 ):
-                    table.trainable[slot] = tensor.requires_grad
+                    params.trainable[slot] = tensor.requires_grad
             for reader in self._optimizers.readers:
                 reader.unsettle()
         if new:

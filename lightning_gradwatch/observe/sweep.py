@@ -22,12 +22,12 @@ class Sweep:
         self.retarget(registry)
 
     def retarget(self, registry: ParamRegistry) -> None:
-        table, tensors = registry.table, registry.readable()
-        params = table.exists & ~table.is_buffer
-        self._params = [tensor for slot in np.flatnonzero(params) if (tensor := tensors[slot]) is not None]
-        loose = params & table.trainable & ~table.optimized
+        params, tensors = registry.params, registry.readable()
+        is_parameter = params.exists & ~params.is_buffer
+        self._tensors = [tensor for slot in np.flatnonzero(is_parameter) if (tensor := tensors[slot]) is not None]
+        loose = is_parameter & params.trainable & ~params.optimized
         self._loose = [tensor for slot in np.flatnonzero(loose) if (tensor := tensors[slot]) is not None]
-        idle = (params & ~table.optimized) | (table.must_not_change & table.is_buffer)
+        idle = (is_parameter & ~params.optimized) | (params.must_not_change & params.is_buffer)
         self._idle_slots = np.array(
             [slot for slot in np.flatnonzero(idle) if (t := tensors[slot]) is not None and not t.is_inference()],
             np.int64,
@@ -58,4 +58,4 @@ class Sweep:
         return slots
 
     def _read_flags(self) -> list[object]:
-        return [*map(_requires_grad, self._params), *map(type, map(grad_of, self._loose))]
+        return [*map(_requires_grad, self._tensors), *map(type, map(grad_of, self._loose))]

@@ -24,11 +24,11 @@ class WeightAudit:
     """Holds three fingerprints: the latest, and those from just before and just after each parameter's last step."""
 
     def __init__(
-        self, table: Params, weights: Callable[[], Sequence[Tensor | None]], explained: Callable[[], Mask]
+        self, params: Params, weights: Callable[[], Sequence[Tensor | None]], explained: Callable[[], Mask]
     ) -> None:
         """`explained` marks the parameters whose writes are of no further interest."""
-        self._table, self._weights, self._explained = table, weights, explained
-        self.size = len(table)
+        self._params, self._weights, self._explained = params, weights, explained
+        self.size = len(params)
         self.changes = WeightChanges.none(self.size)
         self.latest = self._before = self._after = fingerprint(weights())
         self._seen = np.ones(self.size, bool)
@@ -50,12 +50,12 @@ class WeightAudit:
         changes.compared[self._seen] = changes.written[written] = True
         changes.written_early[written] |= early
         if written.any() and (unexplained := written & ~self._explained()).any():
-            changes.follows[followers(self._table, unexplained, previous, now)] = True
+            changes.follows[followers(self._params, unexplained, previous, now)] = True
         self._seen[:] = True
         return now
 
     def before_step(self, slots: Ints) -> None:
-        now, own, changes = self.look(), self._table.mask(slots), self.changes
+        now, own, changes = self.look(), self._params.mask(slots), self.changes
         known = own & self._has_after
         drifted = known & now.differs(self._after)
         changes.drift[known] = 0.0
@@ -72,12 +72,12 @@ class WeightAudit:
 
     def after_step(self, slots: Ints) -> Floats:
         """Returns the estimated norm of every parameter's update, or NaN where the sample has missed it."""
-        table, changes = self._table, self.changes
+        params, changes = self._params, self.changes
         previous, now = self._take()
-        own, changed, sizes = table.mask(slots), now.differs(previous), now.norms(now.values - previous.values)
+        own, changed, sizes = params.mask(slots), now.differs(previous), now.norms(now.values - previous.values)
         changes.stepped[own] = changes.moved[changed & own] = True
-        meant_to_move = own & table.trainable & ~table.is_none
-        changes.moved_while_frozen[changed & ~meant_to_move & ~table.is_buffer] = True
+        meant_to_move = own & params.trainable & ~params.is_none
+        changes.moved_while_frozen[changed & ~meant_to_move & ~params.is_buffer] = True
         if not np.isfinite(sizes).all():
             changes.made_nonfinite[changed & ~np.isfinite(sizes) & np.isfinite(previous.norms(previous.values))] = True
         self._update[own] = sizes[own]
@@ -87,7 +87,7 @@ class WeightAudit:
     def anchor(self, slots: Ints) -> None:
         """Take the weights as they are after a step that was not audited, to see what is written next."""
         self.missed_step(slots)
-        self._anchor(self._table.mask(slots), self.look())
+        self._anchor(self._params.mask(slots), self.look())
 
     def _anchor(self, own: Mask, now: Fingerprints) -> None:
         self._after = self._after.replaced(own, now)

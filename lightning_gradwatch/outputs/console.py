@@ -25,9 +25,8 @@ class Console(Sink):
         self._leads = leads
 
     def findings(self, news: Sequence[Finding], status: Status) -> None:
-        shown = [
-            finding for finding in news if finding.severity is not Severity.NOTE or finding.check == "not_observed"
-        ]
+        # Notes about the model wait in `.findings`. One about the watching itself has no flag, and is printed.
+        shown = [f for f in news if f.severity is not Severity.NOTE or f.check not in status.checks]
         if not shown or not (self._leads or status.cannot_reach_rank_zero):
             return
         counts = [
@@ -35,7 +34,7 @@ class Console(Sink):
             for severity in reversed(Severity)
             if (n := sum(f.severity is severity for f in shown))
         ]
-        blocks = [*map(str, shown[:_MOST_BLOCKS]), *["\n".join(f.headline for f in shown[_MOST_BLOCKS:])]]
+        blocks = [*map(str, shown[:_MOST_BLOCKS]), "\n".join(f.headline for f in shown[_MOST_BLOCKS:])]
         _print(
             f"\nGradWatch: {' and '.join(counts)} at step {status.step}\n\n" + "\n\n".join(filter(None, blocks)) + "\n"
         )

@@ -110,7 +110,11 @@ def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, gen
         return made[operand].clone()
 
     try:
-        results = tensors_in(func(*map_leaves(args, Operand, make), **map_leaves(kwargs, Operand, make)))
+        args, kwargs = map_leaves(args, Operand, make), map_leaves(kwargs, Operand, make)
+    except RuntimeError:  # a dtype that torch cannot fill
+        return math.nan
+    try:
+        results = tensors_in(func(*args, **kwargs))
         results = [result for result in results if result.requires_grad]
         wanted = [tensor for tensor in made.values() if tensor.requires_grad]
         directions = [uniform(result.shape, result.dtype) for result in results]

@@ -23,18 +23,18 @@ class StatsCollector(Collector):
     fact = Fact.STATISTICS
 
     def measured(self, reader: GradReader) -> None:
-        scene, table, stats = self.scene, self.scene.params, self.scene.stats
+        scene, params, stats = self.scene, self.scene.params, self.scene.stats
         live = np.array([param.requires_grad or param.grad is not None for param in reader.tensors], bool)
-        slots, params = reader.history.slots[live], list(compress(reader.tensors, live))
-        gradients, is_none, weights = scene.source.statistics(params)
-        stats.follow_names(table)
+        slots, tensors = reader.history.slots[live], list(compress(reader.tensors, live))
+        gradients, is_none, weights = scene.source.statistics(tensors)
+        stats.follow_names(params)
         stats.measured[reader.history.slots] = False
-        stats.set_gradients(slots, gradients, table.size[slots], is_none, reader.scale)
+        stats.set_gradients(slots, gradients, params.size[slots], is_none, reader.scale)
         stats.set_weights(slots, weights)
-        stats.measured &= table.exists & table.optimized
+        stats.measured &= params.exists & params.optimized
         stats.taken_at = scene.step
         if scene.options.histograms and scene.source.is_local and (scene.plan.log or reader.due):
-            self._count(slots, params, [param.grad for param in params], reader.scale)
+            self._count(slots, tensors, [param.grad for param in tensors], reader.scale)
 
     def _count(self, slots: Ints, params: Sequence[Tensor], grads: Sequence[Tensor | None], scale: float) -> None:
         names = [self.scene.params.names[slot] for slot in slots.tolist()]
