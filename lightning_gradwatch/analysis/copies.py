@@ -16,6 +16,7 @@ _CLOSE = 0.3
 _ALIGNED = 0.8
 """The cosine between a write and the way to the original, above which it is a step towards it."""
 _MOST_ALIKE, _MOST_CANDIDATES = 8, 16
+"""Bound the search for the original of a parameter, which would be quadratic in a model of many like layers."""
 
 
 def twins(params: Params, weights: Fingerprints, slots: Sequence[int]) -> list[int]:

@@ -11,6 +11,9 @@ from ..core.trace import PARAMETER, Op, Pass, Source, Trace
 from ..core.where import NOWHERE, Where
 from .operations import Kind, is_kind
 
+_RECENT_EXPORTS = 16
+"""A Python number is matched against this many exports; an older match would be a coincidence."""
+
 
 class Gap(Enum):
     """Why the graph does not reach a parameter. The values are stored in checkpoints."""
@@ -61,7 +64,7 @@ def exports_behind(trace: Trace) -> dict[int, int]:
     for index, op in enumerate(trace.ops):
         if op.exported:
             if op.floating and op.sources & Source.LEARNED and op.where.location:
-                recent = [*recent[-15:], index]
+                recent = [*recent, index][-_RECENT_EXPORTS:]
         elif recent and (op.imported or any(isinstance(number, float) for number in op.numbers)):
             found = next((at for at in reversed(recent) if _feeds(trace, at, op, recent)), None)
             if found is not None:

@@ -17,7 +17,7 @@ def rounding_noise(trace: Trace, backward: Pass) -> dict[int, Op]:
     for index, node in enumerate(backward.nodes):
         sources = []
         for sender, sent in node.senders:
-            if sent.size:
+            if sent.magnitude:
                 op = shrinking_op(trace, backward.nodes[sender], sent, node)
                 flat = op is not None and (computed_inputs(trace, op), NEARLY_FLAT) in op.flat_for
                 sources.append(blamed.get(sender) or (op if flat else None))
@@ -28,7 +28,7 @@ def rounding_noise(trace: Trace, backward: Pass) -> dict[int, Op]:
 
 def shrinking_op(trace: Trace, sender: Node, sent: ValueRange, target: Node) -> Op | None:
     """The operation of a node that passes on very little, unless a small factor or a small loss explains that."""
-    if target.slot >= 0 or not 0 < sent.size < _SHRINKS * sender.got.size:
+    if target.slot >= 0 or not 0 < sent.magnitude < _SHRINKS * sender.got.magnitude:
         return None
     op = trace.op_of(sender)
     return None if op is None or is_loss(op) or is_kind(sender.name, Kind.MULTIPLICATION | Kind.DIVISION) else op

@@ -12,6 +12,7 @@ from .operations import Kind, is_kind, is_loss
 _STANDS_OUT = 2.0
 """In orders of magnitude. The layers of a healthy network change a gradient by less."""
 _SMALL_FACTOR, _MOST_FACTORS = 0.1, 50
+"""An input below this size may be what shrinks a gradient; at most so many are followed."""
 _SAME_SHARE = 0.02
 """A slice explains idle units if it drops the same share of them, to within this."""
 _MOST_OF_THEM = 0.6
@@ -33,7 +34,7 @@ def main_path(backward: Pass, slot: int) -> Iterator[tuple[Node, ValueRange, Nod
     """From a parameter towards the loss: each node, what it sent, and the node that it sent it to."""
     node = backward.nodes[backward.leaves[slot]]
     while node.senders:
-        index, sent = max(node.senders, key=lambda sender: sender[1].size)
+        index, sent = max(node.senders, key=lambda sender: sender[1].magnitude)
         yield backward.nodes[index], sent, node
         node = backward.nodes[index]
 
@@ -44,13 +45,21 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
     carried = 0.0
     for node, sent, target in main_path(backward, slot):
         op = trace.op_of(node)
-        if op is None or (sign < 0 and is_loss(op)) or not (0 < node.got.size < math.inf and 0 < sent.size < math.inf):
+        if (
+            op is None
+            or (sign < 0 and is_loss(op))
+            or not (0 < node.got.magnitude < math.inf and 0 < sent.magnitude < math.inf)
+        ):
             continue
-        orders, carried = math.log10(sent.size / node.got.size) + carried, 0.0
+        orders, carried = math.log10(sent.magnitude / node.got.magnitude) + carried, 0.0
         if is_kind(node.name, Kind.REARRANGEMENT):  # it only hands out parts, whose sizes the next operation has set
             carried = orders
             continue
-        lost = math.log10(target.got.size / sent.size) if len(target.senders) > 1 and target.got.size else 0.0
+        lost = (
+            math.log10(target.got.magnitude / sent.magnitude)
+            if len(target.senders) > 1 and target.got.magnitude
+            else 0.0
+        )
         cancels = lost < -_STANDS_OUT
         earlier = changes.get((op.name, op.where), Change(op, 0.0, 0, False, False))
         changes[op.name, op.where] = Change(
@@ -67,13 +76,13 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
 def small_factors(trace: Trace, op: Op) -> set[int]:
     """The parameters behind those inputs of a product that are small."""
     ops = trace.ops
-    waiting = [index for index in op.inputs if ops[index].value_range.size < _SMALL_FACTOR]
+    waiting = [index for index in op.inputs if ops[index].value_range.magnitude < _SMALL_FACTOR]
     found = set()
     for index in waiting:
         if ops[index].name == PARAMETER:
             found.add(ops[index].slot)
         elif len(waiting) < _MOST_FACTORS:
-            waiting += [source for source in ops[index].inputs if ops[source].value_range.size < _SMALL_FACTOR]
+            waiting += [source for source in ops[index].inputs if ops[source].value_range.magnitude < _SMALL_FACTOR]
     return found
 
 
@@ -81,11 +90,11 @@ def source_of_large_value(trace: Trace, op: Op) -> tuple[Op, bool]:
     """Follow an operation's largest input back to where it became large, and say whether that is the input data."""
     ops, current = trace.ops, op
     while current.inputs:
-        largest = max((ops[index] for index in current.inputs), key=lambda source: source.value_range.size)
-        jump = current.value_range.size / max(largest.value_range.size, 1.0)
+        largest = max((ops[index] for index in current.inputs), key=lambda source: source.value_range.magnitude)
+        jump = current.value_range.magnitude / max(largest.value_range.magnitude, 1.0)
         if current is not op and jump >= 10**_STANDS_OUT:
             return current, False
-        if largest.value_range.size < 10**_STANDS_OUT:
+        if largest.value_range.magnitude < 10**_STANDS_OUT:
             break
         if largest.name == OUTSIDE:
             return current, True

@@ -15,7 +15,7 @@ def flatness_questions(trace: Trace) -> Iterator[tuple[Op, frozenset[int], float
         for target, node in enumerate(backward.nodes):
             for index, sent in node.senders:
                 sender = backward.nodes[index]
-                if sender.op >= 0 and sender.got.size and not sent.size:
+                if sender.op >= 0 and sender.got.magnitude and not sent.magnitude:
                     yield trace.ops[sender.op], frozenset(inputs_behind(trace, backward, index, target)), EXACTLY_FLAT
                 elif op := shrinking_op(trace, sender, sent, node):
                     yield op, computed_inputs(trace, op), NEARLY_FLAT

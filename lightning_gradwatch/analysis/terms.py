@@ -10,6 +10,9 @@ from .cuts import exports_behind, upstream
 from .operations import Kind, is_kind
 from .zeros import Stop, Zeros
 
+_STRAIGHT_THROUGH_DEPTH = 3
+"""The operations between `x` and `(y - x).detach()`, with one to spare. Further back, `x` is just an ancestor."""
+
 
 @dataclass(frozen=True)
 class IdleTerm:
@@ -98,7 +101,7 @@ class Terms:
         partners = {source for source in joined.inputs if ops[source].requires_grad}
         partners.update(term for term, _, _ in self.all if ops[term].requires_grad)
         near = [index]
-        for _ in range(3):
+        for _ in range(_STRAIGHT_THROUGH_DEPTH):
             near = [source for at in near for source in ops[at].inputs]
             if any(source in partners and ops[source].shape == ops[index].shape for source in near):
                 return True
@@ -120,7 +123,7 @@ class Terms:
         """Where a term's gradient stops, if none of it reaches a leaf."""
         nodes = self._backward.nodes
         start = next((index for index, node in enumerate(nodes) if node.op == term), None)
-        if start is None or not nodes[start].got.size:
+        if start is None or not nodes[start].got.magnitude:
             return None
         seen, waiting, stops = {start}, [start], []
         while waiting:
@@ -128,10 +131,10 @@ class Terms:
             node = nodes[index]
             if node.slot >= 0 or node.op < 0 < len(node.edges) or is_kind(node.name, Kind.CHECKPOINT):
                 return None
-            if not node.got.size and len(node.senders) > 1:
+            if not node.got.magnitude and len(node.senders) > 1:
                 stops.append((index, index))
-            for target, sent in node.edges if node.got.size else ():
-                if not sent.size:
+            for target, sent in node.edges if node.got.magnitude else ():
+                if not sent.magnitude:
                     stops += [(index, target)] if sent.known else []
                 elif target not in seen:
                     seen.add(target)

@@ -17,7 +17,7 @@ _MOST_STEPS_BACK = 200
 
 
 class Block(IntEnum):
-    """From the most to the least likely to be innocent."""
+    """Why a gradient is zero. Checks compare these: they run from the most to the least likely to be innocent."""
 
     GATE = auto()
     """A factor is zero, and is learning."""
@@ -59,13 +59,13 @@ class Zeros:
         nodes = backward.nodes
         for index, node in enumerate(nodes):
             stops: list[tuple[int, int]] = []
-            if not node.got.size:
-                carrying = sum(bool(value_range.size) for _, value_range in node.senders)
+            if not node.got.magnitude:
+                carrying = sum(bool(value_range.magnitude) for _, value_range in node.senders)
                 if carrying > 1:
                     stops = [(index, index)]
                 elif not carrying:
                     for sender, _ in node.senders:
-                        stops += [(sender, index)] if nodes[sender].got.size else self._stops[sender]
+                        stops += [(sender, index)] if nodes[sender].got.magnitude else self._stops[sender]
             products_first = sorted(
                 dict.fromkeys(stops), key=lambda stop: not is_kind(nodes[stop[0]].name, Kind.PRODUCT)
             )
@@ -109,7 +109,9 @@ class Zeros:
 
     def _cancelled(self, index: int) -> Stop:
         nodes = self._backward.nodes
-        ops = [self._trace.op_of(nodes[sender]) for sender, value_range in nodes[index].senders if value_range.size]
+        ops = [
+            self._trace.op_of(nodes[sender]) for sender, value_range in nodes[index].senders if value_range.magnitude
+        ]
         one_line = all(op and ops[0] and op.where == ops[0].where for op in ops)
         return Stop(Block.CANCELS, ops[0] if one_line else None)
 

@@ -18,6 +18,7 @@ from ..findings import Severity
 from .base import Check, grouped, look_again, with_hint
 
 _WORTH_A_TRACE, _ENOUGH_AT_THE_END = 8, 10
+"""Idle steps that separate dead units from a few odd batches: for a trace, and for a verdict when the fit ends."""
 _STILL_FALLING = 0.1
 """A share that has fallen by more in the second half of the window belongs to units that fire rarely."""
 _ADVICE = "lower the learning rate, centre the layer's inputs, or use an activation with a slope, such as GELU"

@@ -13,6 +13,9 @@ from ..core.params import Params
 from ..core.record import StepRecord
 from ..core.statistics import is_minute, reference_level
 
+_MIRRORED_SHARE = 0.9
+"""Of the elements. A copy may have a small head of its own; a network that shares a few layers is no copy."""
+
 
 def too_small(params: Params, *, at_best: bool = False) -> Mask:
     levels = params.best if at_best else params.log10_rms
@@ -37,7 +40,7 @@ def are_copies(record: StepRecord, slots: Sequence[int]) -> bool:
     sizes = record.params.size
     mirrored = twins(record.params, record.weights, slots) if record.weights else []
     matrices = any(record.params.ndim[slot] > 1 for slot in mirrored)  # all norm layers start alike
-    return matrices and bool(sizes[mirrored].sum() >= 0.9 * sizes[list(slots)].sum())
+    return matrices and bool(sizes[mirrored].sum() >= _MIRRORED_SHARE * sizes[list(slots)].sum())
 
 
 def _is_bias(name: str) -> bool:

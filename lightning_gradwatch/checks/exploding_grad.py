@@ -22,6 +22,12 @@ _OPENING_STEPS = 5
 """Gradients jump in these as zero initialisations open."""
 _HUGE = 1e4
 """No healthy model that was measured starts with such a norm."""
+_ABOVE_MEDIAN, _ABOVE_MEDIAN_IF_CLIPPED = 100, 1000
+"""Separates a spike from a hard batch. Clipping makes all but the largest harmless."""
+_CLEARLY_ABOVE = 10
+"""The factor that separates a loss or a norm that has run away from one that fluctuates."""
+_SHARE, _SHARE_IF_GROWN, _ORDERS_GROWN = 0.1, 1e-4, 2
+"""A parameter is named if its norm is this share of the largest; less will do if it has grown by orders."""
 
 
 class ExplodingGrad(Check):
@@ -71,7 +77,7 @@ class ExplodingGrad(Check):
         for optimizer in record.optimizers:
             explosion = explosions.get(optimizer.key)
             over = explosion and explosion.reported and not optimizer.weights_nonfinite
-            if explosion and over and max(optimizer.totals, default=0) < 10 * explosion.details["typical"]:
+            if explosion and over and max(optimizer.totals, default=0) < _CLEARLY_ABOVE * explosion.details["typical"]:
                 calm[optimizer.slots] = True
                 del explosions[optimizer.key]
         return calm
@@ -114,12 +120,13 @@ def _slots(record: StepRecord, explosion: Sighting) -> Ints:
 
 
 def _symptom(record: StepRecord, jump: NormSpike) -> str:
-    loss_ran_away = abs(jump.loss) > 10 * abs(record.loss.first)
-    spike = jump.norm > SPIKE * jump.peak and jump.norm > (1000 if record.clipped else 100) * jump.typical
+    loss_ran_away = abs(jump.loss) > _CLEARLY_ABOVE * abs(record.loss.first)
+    above_median = _ABOVE_MEDIAN_IF_CLIPPED if record.clipped else _ABOVE_MEDIAN
+    spike = jump.norm > SPIKE * jump.peak and jump.norm > above_median * jump.typical
     if spike and (jump.earlier_steps >= _OPENING_STEPS or loss_ran_away):
         return f"jumps from about {jump.typical:.1e} to {jump.norm:.1e} at step {jump.step}"
     # Where the loss is out of sight, the norm must speak louder.
-    beyond_doubt = math.isnan(jump.loss) and jump.norm > 10 * GROWTH * jump.first
+    beyond_doubt = math.isnan(jump.loss) and jump.norm > _CLEARLY_ABOVE * GROWTH * jump.first
     if jump.norm > GROWTH * jump.first > 0 and (loss_ran_away or beyond_doubt):
         return f"has grown from {jump.first:.1e} to {jump.norm:.1e} by step {jump.step}"
     return ""
@@ -129,8 +136,8 @@ def _explosion(record: StepRecord, optimizer: OptimizerSummary, symptom: str, ty
     params, slots = record.params, optimizer.slots
     norms = np.nan_to_num(params.norm[slots])
     with np.errstate(all="ignore"):
-        grown = np.log10(norms / np.sqrt(params.size[slots])) - params.first[slots] > 2
-    slots = slots[(norms >= 0.1 * norms.max()) | (grown & (norms >= 1e-4 * norms.max()))]
+        grown = np.log10(norms / np.sqrt(params.size[slots])) - params.first[slots] > _ORDERS_GROWN
+    slots = slots[(norms >= _SHARE * norms.max()) | (grown & (norms >= _SHARE_IF_GROWN * norms.max()))]
     last = params.names[slots.max()]
     details = {"names": [params.names[slot] for slot in slots], "symptom": symptom, "start": owner(last) or last}
     return Sighting(first=record.step, details={**details, "typical": min(typical, optimizer.first or typical)})
@@ -164,7 +171,9 @@ def _culprit(record: StepRecord, optimizer: OptimizerSummary, explosion: Sightin
             "scale the data, or lower the learning rate",
         )
     elif op is not change.op:
-        text = f"{label_of(op)} makes values as large as {op.value_range.size:.0e}, which then multiply the gradient"
+        text = (
+            f"{label_of(op)} makes values as large as {op.value_range.magnitude:.0e}, which then multiply the gradient"
+        )
         advice = "bound the result, or keep a divisor away from zero"
     elif is_loss(op):
         return None

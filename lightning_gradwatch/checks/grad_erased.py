@@ -18,6 +18,8 @@ _PROOF = 3
 _LONGEST_WINDOW = 8
 """The most batches of a hand-written accumulation that are followed."""
 _SYMPTOM = "the gradient of {subject} is erased before it is used"
+_GIVE_UP_AFTER = 4 * _LONGEST_WINDOW
+"""Sightings after which no more closer looks are spent on finding the line."""
 
 
 class GradErased(Check):
@@ -107,7 +109,7 @@ class GradErased(Check):
             return
         seen = params.mask(list(self.memory.sightings["clear"]))
         ripe = (counts >= _PROOF) & (params.steps > 0) & (seen | bool(record.untraceable))
-        hopeful = (counts > 0) & (counts < 4 * _LONGEST_WINDOW) & ~ripe
+        hopeful = (counts > 0) & (counts < _GIVE_UP_AFTER) & ~ripe
         yield from look_again(hopeful & seen, Need.AUDIT)
         yield from look_again(hopeful & ~seen, Need.AUDIT if record.untraceable else Need.TRACE)
         for where, slots in grouped(ripe, partial(self.memory.where, "clear")):

@@ -11,7 +11,7 @@ from ..analysis.cuts import Gap, explainer
 from ..core.arrays import Mask
 from ..core.facts import Fact, Job
 from ..core.record import ALWAYS_HINT, StepRecord
-from ..core.suspicion import EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import A_FEW_STEPS, EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
 from ..core.trace import Trace
 from ..findings import Severity
 from . import causes
@@ -133,7 +133,7 @@ class NoGrad(Check):
                 text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
                 return Verdict(Confidence.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
             return (
-                Verdict(Confidence.PROVEN, cause, 5)
+                Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
                 if missing.gap is Gap.DEAD_END
                 else Verdict(Confidence.UNPROVEN, cause)
             )

@@ -23,6 +23,8 @@ _COPY = Cause(
     "{subject} {mirrors|mirror} parameters that are trained, as a target network does",
     "call `requires_grad_(False)` on {it|them} to save the work of the backward pass",
 )
+_AUDITS, _AUDITS_IF_MANUAL = 2, 5
+"""Enough for proof. A hand-written loop may step an optimizer that nobody has heard of yet, after a few batches."""
 
 
 class NotOptimized(Check):
@@ -62,8 +64,7 @@ class NotOptimized(Check):
         excused = self.recovered(record, "") | params.must_not_change
         counts = self.memory.tally("audits", fed & ~excused, excused)
         is_copy = self.memory.column("is_copy", False)
-        # A hand-written loop may step an optimizer that nobody has heard of yet, after a few batches.
-        enough = 1 if record.final else 2 if record.automatic else 5
+        enough = 1 if record.final else _AUDITS if record.automatic else _AUDITS_IF_MANUAL
         yield from look_again(fed & (counts > 0) & (counts < enough), Need.AUDIT)
         new = np.flatnonzero(fed & (counts == 1) & ~params.had_any).tolist()
         if new and not any(slot in params.replaced_at for slot in new) and are_copies(record, new):

@@ -23,6 +23,10 @@ _UNEXPLAINED = Cause(
     "the optimizer steps, and leaves the values bit for bit the same",
     "check the optimizer's settings, and any clipping or scaling of the gradients",
 )
+_REST_DIVISOR = 10
+"""A learning rate of zero for less than a tenth of the steps before it is the end of a schedule."""
+_ORDERS_FAINTER = 3
+"""A bias whose gradient lies this far below the larger ones may be cancelled by a normalisation."""
 
 
 class NotUpdated(Check):
@@ -95,7 +99,7 @@ class NotUpdated(Check):
         if not chosen.any():
             return
         rest = params.steps - params.resting_since
-        enough = np.maximum(_PROOF, np.minimum(self.memory.patience, params.resting_since // 10))
+        enough = np.maximum(_PROOF, np.minimum(self.memory.patience, params.resting_since // _REST_DIVISOR))
         if (early := chosen & (rest < enough)).any():
             yield from look_again(early, Need.AUDIT, int((enough - rest)[early].min()))
         yield from look_again(chosen & ~early & (still == 0) & (not record.audited), Need.AUDIT)
@@ -115,7 +119,7 @@ class NotUpdated(Check):
         params = record.params
         if not chosen.any():
             return
-        faint = chosen & (params.log10_rms < reference_level(params.log10_rms[params.learning]) - 3)
+        faint = chosen & (params.log10_rms < reference_level(params.log10_rms[params.learning]) - _ORDERS_FAINTER)
         chosen = chosen & ~too_small(params) & ~biases_of(params, faint, params.has_moved)
         yield from look_again(chosen & (still < _PROOF), Need.AUDIT)
         weight_rms = self.memory.column("weight_when_audited", np.nan) / np.sqrt(np.maximum(params.size, 1))

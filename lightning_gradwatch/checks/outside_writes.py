@@ -17,6 +17,7 @@ from .base import grouped, look_again, with_hint
 _MOST_UNTRACED = 6
 """A write that so many traces have missed is out of their sight."""
 _HABIT = 3
+"""Writes that separate something that the loop does again and again from a one-off, such as loading weights."""
 _MUCH_OF_THE_WEIGHT, _MANY_UPDATES = 0.3, 10
 """A write that is larger than both is no constraint, which only trims what an update has done."""
 _SYMPTOM = "{subject} {is|are} changed outside the optimizer's step"

@@ -11,14 +11,13 @@ from ..core.arrays import Ints, Mask
 from ..core.memory import Memory, Sighting
 from ..core.params import Params
 from ..core.record import StepRecord
-from ..core.suspicion import EXCUSED, UNKNOWN, Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import A_FEW_STEPS, EXCUSED, UNKNOWN, Cause, Confidence, Need, Suspicion, Verdict
 from ..core.trace import Trace
 from .base import grouped
 
 Judge = Callable[[int], Verdict | None]
 _RETRACE_FACTOR = 4
 """A streak is traced again once it is this many times as long, so a lasting one costs few traces."""
-_WORTH_A_NOTE = 5
 
 
 @dataclass(frozen=True)
@@ -60,15 +59,16 @@ class Streaks:
             verdict, traced_at = blind(slot) if self.due[slot] or never_any else EXCUSED, length
         else:
             return Confidence.PENDING, UNKNOWN, 1 if self.due[slot] else 0, False
-        confidence, wait = verdict.confidence, 1 if length >= _RETRACE_FACTOR * traced_at else 0
+        confidence = verdict.confidence
+        wait = 1 if length >= _RETRACE_FACTOR * traced_at else 0
         if traced_at < verdict.after:
             confidence = Confidence.UNPROVEN if never_any or last_chance else Confidence.PENDING
             wait = max(1, verdict.after - length)
-        elif confidence is Confidence.HARMLESS and length < _WORTH_A_NOTE:
+        elif confidence is Confidence.HARMLESS and length < A_FEW_STEPS:
             confidence = Confidence.PENDING
         return confidence, verdict.cause, 0 if last_chance else wait, never_any
 
 
 def proof_after(params: Params, slot: int) -> int:
     """How long an absence with a known cause must last. A gradient that has come before may be one that is rare."""
-    return max(_WORTH_A_NOTE, 2 * int(params.longest_gap[slot]) + 1) if params.had_nonzero[slot] else 2
+    return max(A_FEW_STEPS, 2 * int(params.longest_gap[slot]) + 1) if params.had_nonzero[slot] else 2

@@ -23,6 +23,8 @@ _STATISTICS = Cause(
     "a normalisation layer in training mode updates its running statistics, whatever `requires_grad` says",
     "call `.eval()` on the layer, and again after any call to `.train()`",
 )
+_DROPPED_STEPS = 3
+"""Separates gradients that are zeroed in order to freeze a parameter from one skipped batch."""
 
 
 class UnexpectedChange(Check):
@@ -105,9 +107,10 @@ class UnexpectedChange(Check):
                 cause,
             )
         moved = changes.stepped & changes.moved & ~params.mask(list(changes.shares_with))
-        silenced = moved & params.dropped & ~params.is_none & (params.absent >= 3)
+        zeroed = params.dropped & ~params.is_none & (params.absent > 0)
+        silenced = moved & zeroed & (params.absent >= _DROPPED_STEPS)
         moved_by_momentum = (moved & ~params.trainable) | silenced
-        yield from look_again(params.dropped & ~params.is_none & (params.absent > 0) & (params.absent < 3), Need.AUDIT)
+        yield from look_again(zeroed & (params.absent < _DROPPED_STEPS), Need.AUDIT)
 
         def line(slot: int) -> Where:
             fills = (clear.where for clear in (trace.clears.get(slot, []) if trace else []) if clear.zero_fill)

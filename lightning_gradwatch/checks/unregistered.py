@@ -12,6 +12,7 @@ from .base import Check
 
 _SYMPTOM = "{subject} {is|are} missing from `parameters()`"
 _MOST_SECOND_LOOKS = 4
+"""Bounds the traces spent on tensors that may be made anew for each step."""
 _HELD = Cause(
     "held",
     "a plain attribute or container holds {it|them}, so the optimizer and the checkpoint never see {it|them}",

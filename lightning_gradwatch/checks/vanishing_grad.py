@@ -25,6 +25,10 @@ _HOPELESS = -12
 _LONG_ABSENT = 5
 """A gradient that has been zero for this many steps is for `zero_grad` to judge."""
 _ADVICE = "keep activations out of their flat ranges, shorten the path to the loss, or add normalisation or skips"
+_LEARNING, _CONVERGED = 2, 10
+"""The factors by which the loss has fallen in a run that learns, and in one whose gradients may rightly fade."""
+_ORDERS_BELOW = 4
+"""In a run that learns, only gradients this far below the larger ones count."""
 
 
 class VanishingGrad(Check):
@@ -64,9 +68,9 @@ class VanishingGrad(Check):
             tiny_since[:] = -1
             return
         faded = tiny & ~too_small(params, at_best=True)
-        chosen = tiny & (params.absent < _LONG_ABSENT) & ~(faded & record.loss.fell_by(10))
-        if record.loss.fell_by(2):  # a model whose gradients are all small does learn
-            chosen &= params.log10_rms < reference_level(params.log10_rms[params.learning]) - 4
+        chosen = tiny & (params.absent < _LONG_ABSENT) & ~(faded & record.loss.fell_by(_CONVERGED))
+        if record.loss.fell_by(_LEARNING):  # a model whose gradients are all small does learn
+            chosen &= params.log10_rms < reference_level(params.log10_rms[params.learning]) - _ORDERS_BELOW
         converging = faded & (record.loss.latest < record.loss.first)
         chosen &= ~biases_of(params, chosen, params.learning & params.had_nonzero & ~chosen)
         # A gradient that has risen tenfold starts its streak again.

@@ -11,7 +11,7 @@ from ..analysis.zeros import Block, Zeros
 from ..core.arrays import Mask
 from ..core.facts import Fact, Job
 from ..core.record import StepRecord
-from ..core.suspicion import EXCUSED, Cause, Confidence, Suspicion, Verdict
+from ..core.suspicion import A_FEW_STEPS, EXCUSED, Cause, Confidence, Suspicion, Verdict
 from ..core.trace import Trace
 from ..findings import Severity
 from . import causes
@@ -117,7 +117,7 @@ class ZeroGrad(Check):
             if stop.block >= Block.CANCELS:
                 return Verdict(Confidence.PROVEN, cause, proof_after(params, slot))
             if never_any_gradient and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
-                return Verdict(Confidence.PROVEN, cause, 5)
+                return Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
             return Verdict(Confidence.UNPROVEN, cause)
 
         return judge

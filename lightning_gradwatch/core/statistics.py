@@ -11,6 +11,12 @@ from .arrays import Floats, Ints, Mask
 
 # The columns of a table of sums. All but the largest magnitude add up over blocks, shards and layers.
 SQUARES, SUM, NONZERO, LARGEST, SIZE, WEIGHT_SQUARES, UPDATE_SQUARES = range(7)
+_REFERENCE_QUANTILE = 0.9
+"""High, as most layers may have vanished, but not the maximum, as one may be an outlier."""
+_MINUTE_LEVELS = ((5, -4), (4, -6))
+"""Pairs of the orders below the reference and the log10 of the RMS. The smaller a gradient, the less gap it takes."""
+_MINUTE_NORM = -6
+"""The log10 of a norm that is too small whatever the other gradients are."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +48,14 @@ STAT_NAMES = tuple(field.name for field in fields(Stats))
 def reference_level(levels: Floats) -> float:
     """The level (log10 of the RMS) of a model's larger gradients, against which a small one is judged."""
     ordered = np.sort(levels[np.isfinite(levels)])
-    return float(ordered[int(0.9 * len(ordered))]) if len(ordered) else np.nan
+    return float(ordered[int(_REFERENCE_QUANTILE * len(ordered))]) if len(ordered) else np.nan
 
 
 def is_minute(levels: Floats, sizes: Ints, reference: float) -> Mask:
     """The gradients that are far below the larger ones and small in themselves, or too small outright."""
-    small: Mask = (levels < min(reference - 5, -4)) | (levels < min(reference - 4, -6))
-    small |= levels + 0.5 * np.log10(np.maximum(sizes, 1)) < -6
-    return small
+    limit = max(min(reference - orders, ceiling) for orders, ceiling in _MINUTE_LEVELS)
+    log10_norms = levels + 0.5 * np.log10(np.maximum(sizes, 1))
+    return (levels < limit) | (log10_norms < _MINUTE_NORM)
 
 
 def combine(table: Floats, starts: Ints) -> Floats:

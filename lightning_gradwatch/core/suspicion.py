@@ -11,6 +11,9 @@ from .where import NOWHERE, Where
 SHORT_FIT = 20
 """A fit of fewer steps proves little about what is absent."""
 UNTIL_THE_END = 1 << 62
+"""As `after`: only the end of the fit makes it count."""
+A_FEW_STEPS = 5
+"""Separates a symptom that lasts from one that an odd batch or an opening zero initialisation brings."""
 
 
 class Confidence(Enum):
@@ -62,6 +65,7 @@ class Verdict:
 
 
 EXCUSED = Verdict(Confidence.PENDING)
+"""There is nothing to report, and nothing more to ask for."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class ValueRange:
     """Only part of the tensor was read."""
 
     @property
-    def size(self) -> float:
+    def magnitude(self) -> float:
+        """The largest absolute value, so it is 0 only if all values are."""
         return math.nan if self.has_nan else max(abs(self.low), abs(self.high))
 
     @property
@@ -186,7 +187,7 @@ class Trace:
         backward = self.own_pass(slot)
         if backward is None or slot not in backward.leaves:
             return None
-        if sum(bool(sent.size) for _, sent in backward.nodes[backward.leaves[slot]].senders) == 0:
+        if sum(bool(sent.magnitude) for _, sent in backward.nodes[backward.leaves[slot]].senders) == 0:
             return None
         return next(
             (clear for clear in self.clears.get(slot, ()) if clear.after is backward and not clear.after_step), None

@@ -28,6 +28,7 @@ from .topology import Replicas
 T = TypeVar("T")
 
 _OPENING_STEPS = 3
+"""The ranks meet on each of these, where wiring faults show, and later only at the agreed interval."""
 _SECONDS_FOR_RANK_ZERO = 15.0
 
 

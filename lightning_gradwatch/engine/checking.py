@@ -13,6 +13,7 @@ from ..core.record import StepRecord
 from .ledger import Ledger
 
 _MOST_FAILURES = 3
+"""A check that has raised this often is switched off."""
 
 
 class CheckRunner:

@@ -74,7 +74,8 @@ class Driver:
         due = self.ranks.is_due()
         self.ranks.step += 1
         if due:
-            self._attend(1 + self._sharded, lambda w: w.end(meets=True) if for_the_watcher else w.meet())
+            parts = 2 if self._sharded else 1  # shards are measured together before the findings are exchanged
+            self._attend(parts, lambda watcher: watcher.end(meets=True) if for_the_watcher else watcher.meet())
         elif self.watcher and for_the_watcher:
             self.boundary.run(WHOLE, self.watcher.end)
 

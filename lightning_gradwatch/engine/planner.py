@@ -10,14 +10,18 @@ from ..core.suspicion import Need, Suspicion
 
 _FIRST_AUDITS = (0, 1, 2)
 _FIRST_TRACES = (0, 1)
+"""One step shows a fault, and the next confirms it."""
 _SETTLED = 19
 """By this step zero initialisations have opened, and a high learning rate has done its harm."""
 _LATER_TRACES = (199, 999, 4999, 24999)
+"""For faults that begin late and have no outward sign. They thin out, so a long run pays next to nothing."""
 _TRACED_BOUNDARIES = 2
 """What happens between epochs shows at the first two."""
 _BOUNDARY_SPACING = 20
 """The fewest steps between two audits of a boundary, as an epoch may be one step long."""
 _DEFAULT_INTERVAL = 50
+_AUDIT_ALLOWANCE, _TRACE_ALLOWANCE = (200, 25), (60, 100)
+"""How many suspicions can ask for, and the steps that earn one back. They bound what a faulty model costs."""
 
 
 class _Allowance:
@@ -51,8 +55,8 @@ class Planner:
         self._always = options.explain == "always"
         self._fixed = fixed
         self._requests: dict[int, Need] = {}
-        self._audits = _Allowance(200, 25, first_step)
-        self._traces = _Allowance(60, 100, first_step)
+        self._audits = _Allowance(*_AUDIT_ALLOWANCE, first_step)
+        self._traces = _Allowance(*_TRACE_ALLOWANCE, first_step)
         self._boundaries = 0
         self._last_boundary = -math.inf
         self._boundary_wanted = False
@@ -93,7 +97,8 @@ class Planner:
         if self._fixed:  # there is nothing to trace, and what one rank measures all must
             audit, trace, anchor = compare, False, False
         check = shared or audit or anchor or bool(need)
-        return Plan(check, audit or bool(need), audit, trace, anchor and not audit, log, shared, compare)
+        review, anchor = audit or bool(need), anchor and not audit
+        return Plan(check, review, audit, trace, anchor, log, shared, compare)
 
     def traces(self, step: int) -> bool:
         """Whether a step will be traced, asked as the one before it ends."""
@@ -136,4 +141,4 @@ class Planner:
             return step
         fixed = (self._first + age for age in (*_FIRST_AUDITS, _SETTLED, *_LATER_TRACES))
         logging = step + (-step - 1) % self.interval
-        return min(logging, *(due for due in (*fixed, self._boundary[0], *self._requests) if due >= step), logging)
+        return min(due for due in (logging, *fixed, self._boundary[0], *self._requests) if due >= step)

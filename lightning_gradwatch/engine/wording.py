@@ -17,6 +17,8 @@ from ..findings import Finding, Location, Severity
 _BLANK = re.compile(r"\{(?:subject|([\w' ]*)\|([\w' ]*))\}")
 _MOST_HINTS = 4
 _LONGEST_REPEATED_SUBJECT = 40
+_NEARLY_ALL = 0.9
+"""Above this share of the trained parameters, a list of names tells the reader nothing."""
 
 
 class Wording:
@@ -35,7 +37,7 @@ class Wording:
             subjects = list(dict.fromkeys(name.partition("[")[0] for name in names))
 
         many, in_full = len(subjects) > 1 or ".*." in "".join(subjects), listing(subjects)
-        if len(subjects) > 3 and len(slots) > 0.9 * params.learning.sum():
+        if len(subjects) > 3 and len(slots) > _NEARLY_ALL * params.learning.sum():
             in_full = "most parameters" if len(slots) < params.learning.sum() else "all trained parameters"
         in_short = "these parameters" if many and len(in_full) > _LONGEST_REPEATED_SUBJECT else in_full
 

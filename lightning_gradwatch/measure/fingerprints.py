@@ -13,6 +13,7 @@ from ..core.fingerprints import Fingerprints
 from .blocks import blocks, to_host
 
 _ALL_SAMPLES = 1 << 20
+"""Sampled elements for the whole model, shared out among its tensors within the bounds below."""
 _FEWEST, _MOST = 32, 4096
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -14,6 +14,7 @@ from .blocks import to_host
 DEAD_SHARE = 0.6
 """Healthy ReLU layers have up to a quarter of their units idle, and faulty ones two thirds or more."""
 FEWEST_UNITS = 8
+"""In a narrower layer, most units can be idle by chance."""
 _SCREENED_COLUMNS = 64
 
 

@@ -21,6 +21,8 @@ from .optimizer_history import OptimizerHistory
 from .param_registry import ParamRegistry
 
 grad_of = attrgetter("grad")
+_UNDERFLOWS = 1e-18
+"""Below this, a float32 norm can be zero although the values are not."""
 
 
 class Phase(Enum):
@@ -84,6 +86,7 @@ class GradReader:
         self._held = list(map(id, held))
         self._groups = [np.array(registry.slots_of(g.params), np.int64) for g in self._source.groups(self.optimizer)]
         self._edited: Mask = np.zeros(len(slots), bool)
+        """The gradients that the module's own hooks changed last time, between None, zero and non-zero."""
         self._versioned = [NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
         self._kinds: list[type] = []
         self._rates: list[bool] = []
@@ -155,6 +158,7 @@ class GradReader:
             return seen, seen
         grads = list(map(grad_of, self.tensors))
         gone = np.array([grad is None for grad in grads], bool)
+        # Those that were None, zero or not finite get an exact norm. Others get one if a quick norm now looks so.
         doubtful = ~gone & ~((seen > 0) & (seen < math.inf))
         used = np.where(gone, NO_GRAD, seen)
         if (again := ~gone & ~doubtful & (self._edited | everything)).any():
@@ -163,7 +167,7 @@ class GradReader:
         if doubtful.any():
             used[doubtful] = exact_norms(list(compress(grads, doubtful))) / self.scale
         # A float32 norm of zero can hide values that are merely tiny; while it stays zero, so do they.
-        tiny = (seen == 0) & (used > 0) & (used < 1e-18)
+        tiny = (seen == 0) & (used > 0) & (used < _UNDERFLOWS)
         positions = np.cumsum(self._present) - 1
         self._too_small = dict(zip(positions[tiny].tolist(), used[tiny].tolist(), strict=True))
         self._edited = (np.sign(seen) != np.sign(used)) & ~tiny

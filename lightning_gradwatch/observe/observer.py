@@ -31,6 +31,7 @@ from .scene import Scene, StepState
 from .structure import Structure
 
 _MOST_OUTLINES, _OUTLINE_INTERVAL = 8, 3
+"""How many shapes of the loss earn a trace, and the steps between two looks at its shape."""
 
 
 class Observer:

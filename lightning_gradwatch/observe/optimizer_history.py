@@ -13,8 +13,13 @@ from ..core.params import Params
 from ..core.record import GROWTH, SPIKE, NormSpike, OptimizerSummary
 
 _MOST_ROWS = 64
+"""Ordinary steps that wait to be folded in. More would save no time, and take memory."""
 _SMOOTHING = 0.9
 """The level of a gradient follows its last ten steps or so."""
+_BASELINE_STEPS = 3
+"""The largest norm of these first steps is what later growth is measured against."""
+_RECENT_STEPS = 32
+"""The window of the median that a spike is measured against."""
 
 
 class OptimizerHistory:
@@ -29,7 +34,7 @@ class OptimizerHistory:
         self.last_step = -1
         self.alarm_at = math.inf
         """The value of `steps` at which a gradient will have been absent for longer than is usual for it."""
-        self.totals: deque[float] = deque(maxlen=32)
+        self.totals: deque[float] = deque(maxlen=_RECENT_STEPS)
         self.unlogged: list[float] = []
         self.peak = 0.0
         self.first = 0.0
@@ -51,7 +56,7 @@ class OptimizerHistory:
         if not self._rows:
             self._first_row_step = step
         self._rows.append(norms)
-        if total > self.peak or self.steps < 3:
+        if total > self.peak or self.steps < _BASELINE_STEPS:
             self._climb(step, total, loss)
         self.totals.append(total)
         self.unlogged.append(total)
@@ -62,7 +67,7 @@ class OptimizerHistory:
 
     def add(self, step: int, norms: Floats, loss: object) -> None:
         self.fold()
-        self._pattern = np.sign(norms)
+        self._pattern = np.sign(norms)  # NO_GRAD (-1) for None, 0 for zero, 1 otherwise
         present = norms[norms != NO_GRAD].tolist()
         self.skipped = 0
         self.repeat(step, present, math.hypot(*present), loss)
@@ -106,6 +111,7 @@ class OptimizerHistory:
         self.alarm_at = math.inf
         if len(slots):
             params.absent_since[slots[params.absent[slots] == 0]] = self._first_row_step
+            # Ordinary steps make no record, so note when the first of these absences will have become unusual.
             left = params.unusual_gap[slots] - params.absent[slots]
             params.absent[slots] += count
             if (left > 0).any():
@@ -116,10 +122,10 @@ class OptimizerHistory:
         if spike or total > GROWTH * self.first > 0:
             typical = statistics.median(self.totals) if self.totals else self.peak
             self.spike = NormSpike(step, total, self.peak, typical, self.first, loss_value(loss), self.steps)
-        if (self.steps < 3 and not spike) or not self.first:
+        if (self.steps < _BASELINE_STEPS and not spike) or not self.first:
             self.first = max(self.first, total)
         # A spike must not hide the next one, but a level that lasts becomes the new normal.
-        if not spike or self.steps < 3 or min(self.totals, default=0) > self.peak:
+        if not spike or self.steps < _BASELINE_STEPS or min(self.totals, default=0) > self.peak:
             self.peak = max(self.peak, total)
 
 

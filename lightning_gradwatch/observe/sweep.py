@@ -12,6 +12,8 @@ from .grad_reader import grad_of
 from .param_registry import ParamRegistry
 
 _requires_grad = attrgetter("requires_grad")
+_MOST_STATES = 64
+"""A GAN toggles between a few patterns of `requires_grad`. A model that never repeats one is not followed for ever."""
 
 
 class Sweep:
@@ -44,7 +46,7 @@ class Sweep:
         if flags == self._flags:
             return False, False
         self._flags, key = flags, hash(tuple(flags))
-        new = key not in self._known and len(self._known) < 64
+        new = key not in self._known and len(self._known) < _MOST_STATES
         if new:
             self._known.add(key)
         return True, new

@@ -17,6 +17,7 @@ from ..measure.blocks import has_memory, is_ordinary, to_host, widest
 
 _MOST_TO_COUNT = 1 << 24  # counting may allocate a mask as large as the tensor
 _READ_WHOLE, _READ_WHOLE_IF_THOROUGH = 1 << 18, 1 << 26
+"""Elements. A larger tensor is sampled, so that a trace takes little time and memory."""
 _WINDOWS, _WINDOW = 16, 1 << 12  # few stretches of neighbouring values touch few pages of a mapped file
 _COMPARABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),

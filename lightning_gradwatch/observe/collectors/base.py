@@ -19,7 +19,7 @@ Fields = dict[str, Any]
 class Collector:
     """Provides one fact, and keeps its own state. It is built only if the fact is wanted and the setup shows it.
 
-    It overrides the events that it cares for. They come in this order, and none of them on an ordinary step.
+    It overrides the events that it cares for. They come in this order, and none on a step that makes no record.
     """
 
     fact: ClassVar[Fact]
