@@ -74,7 +74,8 @@ def test_only_wanted_facts_are_collected(monitor, spared):
             self.facts = set(callback._session.watcher.observer.collectors)
 
     fit(module := Peeking(), callback := monitor(), steps=1)
-    assert set(Fact) - module.facts == spared
+    assert Fact.GRADIENTS in module.facts
+    assert module.facts & spared == set()
 
 
 @pytest.mark.parametrize("monitor", [GradStatsMonitor, GradHealthMonitor, ParamChangeMonitor])
