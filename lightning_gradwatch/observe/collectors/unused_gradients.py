@@ -20,7 +20,8 @@ class UnusedGradients(Collector):
         if not scene.state.audit_is_open:
             return
         # Where the backward passes were followed, they show which gradients still wait for a first step.
-        unstepped = ~params.optimized if events else params.last_step < 0
+        # DeepSpeed gives out those of its one optimizer only before the step.
+        unstepped = ~params.optimized if events or scene.source.one_optimizer else params.last_step < 0
         fed = params.nothing()
         if len(slots := np.flatnonzero(params.exists & params.trainable & unstepped)):
             tensors: list[Any] = [scene.registry.tensors[slot] for slot in slots.tolist()]
