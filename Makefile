@@ -28,10 +28,11 @@ test-deepspeed: $(READY)
 	$(BIN)/pip install --quiet ninja deepspeed==0.20.3
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m deepspeed
 
+# The snapshots are compared only on the newest torch, so here they go unused.
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet -r requirements-oldest.txt -e .
-	.venv-oldest/bin/pytest -n 2 -m "not deepspeed"
+	.venv-oldest/bin/pytest -n 2 --snapshot-warn-unused -m "not deepspeed"
 
 # torcheck pins an old torch, so it comes without its dependencies.
 bench: $(READY)
