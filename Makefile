@@ -5,7 +5,7 @@ BIN := .venv/bin
 SIMULATED := $(addprefix tests/test_,devices.py faults.py healthy.py statistics.py)
 READY := .venv/.ready
 
-.PHONY: demo test lint test-deepspeed test-oldest survey bench breakdown docs
+.PHONY: demo test lint test-deepspeed test-oldest test-newest survey bench breakdown docs
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,11 +30,21 @@ test-deepspeed: $(READY)
 	$(BIN)/pip install --quiet ninja deepspeed==0.20.3
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m deepspeed
 
-# The snapshots are compared only on the newest torch, so here they go unused.
+# The snapshots are compared only on the torch of `make test`, so on the next two they go unused.
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet -r requirements-oldest.txt -e .
 	.venv-oldest/bin/pytest -n 2 --snapshot-warn-unused -m "not deepspeed"
+
+# Part of the suite goes in TESTS, as in `make test-newest TESTS=tests/test_tracer.py`.
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/pytest -n 2 --dist worksteal --snapshot-warn-unused -m "not deepspeed" $(TESTS)
+
+.venv-newest/.ready: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet torch==2.14.1
+	.venv-newest/bin/pip install --quiet -r requirements-dev.txt -e .
+	touch $@
 
 # Options go in ARGS, as in `make survey ARGS="--notes peft/"`.
 survey: .venv-survey/.ready

@@ -148,16 +148,6 @@ def test_memory_state_and_reports_stay_flat():
     assert max(late / early for early, late in zip(sizes(1000), sizes(3900), strict=True)) < 1.3
 
 
-def test_a_trace_defers_full_garbage_collections_only_while_it_runs():
-    class Noting(Net):
-        def on_after_backward(self):
-            thresholds.append(gc.get_threshold())
-
-    thresholds, usual = [], gc.get_threshold()
-    fit(Noting(), steps=5)
-    assert [found == usual for found in (*thresholds, gc.get_threshold())] == [False, False, True, True, True, True]
-
-
 def test_reading_a_tensor_leaves_its_storage_resizable():
     model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -409,18 +409,6 @@ def test_a_teacher_that_was_built_in_inference_mode():
     assert "detach" in only_fault(fit(module)).location.source
 
 
-def test_torchs_warnings_name_the_users_line():
-    class Broadcasting(Net):
-        def training_step(self, batch):
-            return F.mse_loss(self(batch[0]), torch.tensor(batch[1][:, 0]))
-
-    with pytest.warns(UserWarning, match="target size|copy construct") as caught:
-        fit(Broadcasting(), steps=1)
-    ours = [warning for warning in caught if "target size" in str(warning.message) or "copy" in str(warning.message)]
-    assert {warning.filename for warning in ours} <= {__file__, F.__file__}
-    assert len(ours) == 2
-
-
 @pytest.mark.parametrize("step", [0, 5])
 def test_a_nan_from_code_that_cannot_be_traced_is_not_blamed_on_the_next_line(step):
     class Mapped(Net):

@@ -17,8 +17,8 @@ def node_number(node: Any) -> int:
 
 
 def inside_custom_function() -> bool:
-    """Forward-mode gradients are off exactly while the `forward` of a custom Function runs."""
-    return not torch._C._is_fwd_grad_enabled()
+    """Forward-mode gradients are off while the `forward` of a custom Function runs, and in inference mode."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def inside_backward() -> bool:

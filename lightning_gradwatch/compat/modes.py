@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import dis
 import inspect
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -83,34 +82,6 @@ def _rewrites(code: CodeType, offset: int) -> bool:
     stores = (step for step in dis.get_instructions(code) if step.offset < offset and step.opname.startswith("STORE_"))
     names = (step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in stores)
     return any(name in parameters for group in names for name in group)
-
-
-def _template() -> CodeType:
-    tree = ast.parse("lambda func, args, kwargs: func(*args, **kwargs)", mode="eval")
-    for node in ast.walk(tree):  # a traceback has nothing to underline
-        node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
-    return eval(compile(tree, "", "eval")).__code__
-
-
-_TEMPLATE = _template()
-
-
-def caller_in_place_of(caller: FrameType) -> Callable[[Callable[..., Any], Any, Any], Any]:
-    """A function that makes a call as if from the line that torch was called on.
-
-    Otherwise torch's warnings would name the mode's own line, and escape the filters for the user's module.
-    """
-    if caller.f_code is _DISPATCHER and caller.f_back and caller.f_back.f_back:
-        caller = caller.f_back.f_back
-    code = caller.f_code
-    return FunctionType(
-        _placed(code.co_filename, caller.f_lineno or code.co_firstlineno, code.co_name), caller.f_globals
-    )
-
-
-@lru_cache(maxsize=4096)
-def _placed(path: str, line: int, function: str) -> CodeType:
-    return _TEMPLATE.replace(co_filename=path, co_firstlineno=line, co_name=function)
 
 
 def is_being_captured() -> bool:

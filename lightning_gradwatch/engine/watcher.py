@@ -27,7 +27,6 @@ from ..observe.observer import Observer
 from ..observe.run import Run
 from ..observe.scene import Scene
 from ..outputs.sink import Sink
-from ..trace.garbage import Deferral
 from .checking import CheckRunner
 from .entry import Entry
 from .exchange import Exchange
@@ -66,7 +65,7 @@ class Watcher:
         self.before_last_report: Callable[[], None] = lambda: None
         self._checks, self._failing_steps = CheckRunner(self.ledger, boundary), FailingSteps(self.scene)
         self._exchange = Exchange(run.ranks, params, self.ledger, boundary) if run.ranks else None
-        self._tracing, self._full_collections = self.observer.tracing, Deferral()
+        self._tracing = self.observer.tracing
         self._life, self._step, self._plan = _Life.WATCHING, run.first_step, SKIPPED
         self._paused_for_update = self._starts_epoch = self._ends_epoch = False
         for check in checks_of(options.jobs):
@@ -106,8 +105,6 @@ class Watcher:
             self.scene.step = step  # most steps, on which every call counts
         else:
             self._guarded(self._stopwatch.batch_starts, step, self._plan, ends_fit)
-            if self._plan.trace and self.options.explain is True:
-                self._full_collections.hold()
             self._guarded(self.observer.batch_starts, step, self._plan, ends_step, batch, resumes=False)
 
     def before_backward(self, loss: Tensor) -> None:
@@ -176,11 +173,8 @@ class Watcher:
             self._publish(record, log=plan.log, ends_epoch=self._ends_epoch)
         if fatal:
             self._stop(fatal)
-        traces_next = tracing is not None and self.planner.traces(self._step + 1)
-        if tracing and traces_next:
+        if tracing and self.planner.traces(self._step + 1):
             self._guarded(tracing.open)
-        if self._full_collections.held and (self._ends_epoch or not traces_next):  # validation may take long
-            self._full_collections.release()
 
     def meet(self) -> None:
         """The ranks meet in the middle of a step, as they do when an epoch ends there."""
@@ -235,7 +229,6 @@ class Watcher:
         if self.finished:
             return
         self._life = _Life.FINISHED
-        self._full_collections.release()
         self._boundary.run(_LOGGING, self._complete_the_history)
         self._boundary.run(WHOLE, self.observer.close)
         if self.run.ranks:

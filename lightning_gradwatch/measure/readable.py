@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 
 import torch
 from torch import Tensor
@@ -80,16 +79,3 @@ def is_dense(tensor: Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
     return owns_storage(tensor)
-
-
-def small_host_memory(tensor: Tensor, most: int) -> bytes | None:
-    """A copy of an ordinary tensor's values in the order of its memory, if they are few and lie there without gaps."""
-    if not (tensor.is_cpu and tensor.layout is torch.strided and 0 < tensor.numel() <= most) or tensor.is_neg():
-        return None
-    if not (tensor.is_contiguous() or (tensor.ndim == 2 and tensor.stride() == (1, tensor.shape[0]))):
-        return None
-    if not (start := tensor.data_ptr()):
-        return None
-    size = tensor.nbytes
-    is_there = tensor.storage_offset() * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
-    return ctypes.string_at(start, size) if is_there else None

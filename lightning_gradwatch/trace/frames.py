@@ -23,7 +23,6 @@ from .sources import cell_name, source_line
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_paths()["stdlib"] + os.sep
-_FUNCTION_FILE = os.path.join("autograd", "function.py")
 _HAND_ON = frozenset({"handle_torch_function", "_call_impl", "inner", "forward", "wrapped"})
 """Functions of torch that return a result, although not in a way that their bytecode shows at once."""
 _LIGHTNING = re.compile(
@@ -86,7 +85,7 @@ def is_torchs(func: Callable[..., Any]) -> bool:
 
 
 def _location(code: CodeType, line: int) -> Location:
-    return Location(code.co_filename, line, code.co_name, source_line(code, line), cell_name(code.co_filename))
+    return Location(code.co_filename, line, code.co_name, source_line(code.co_filename, line), cell_name(code.co_filename))
 
 
 class _Site:
@@ -148,34 +147,50 @@ def discarding_statement(frame: FrameType | None) -> Where | None:
     return None
 
 
-def _framework_frame(function: str, file: str, *, nearby: bool) -> FrameType | None:
+@lru_cache(maxsize=4096)
+def _function_with(code: CodeType) -> str | None:
+    """The name of the custom autograd Function whose `forward` or `setup_context` has this code."""
+    classes = torch.autograd.Function.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if any(getattr(inspect.unwrap(method), "__code__", None) is code for method in (cls.forward, cls.setup_context)):
+            return cls.__name__
+    return None
+
+
+def _enclosing_forward() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == function and code.co_filename.endswith(file):
-            return frame
-        if nearby and _owner(code.co_filename) not in (_Owner.GLUE, _Owner.FRAMEWORK):
-            break
+    while frame is not None and _function_with(frame.f_code) is None:
+        frame = frame.f_back
+    return frame
+
+
+def enclosing_function_call() -> Where | None:
+    """Where the custom Function that is now running was applied. One that is written in C++ has no frame to tell."""
+    frame = _enclosing_forward()
+    return here(frame.f_back)._replace(via=_function_with(frame.f_code) or "") if frame else None
+
+
+def arguments_of_enclosing_function() -> list[Any]:
+    if (frame := _enclosing_forward()) is None:
+        return []
+    names, rest, _, values = inspect.getargvalues(frame)
+    return [values.get(name) for name in (*names, rest) if name]
+
+
+def _decorated_code() -> CodeType | None:
+    """The function that a grad mode is being entered for, if the mode is used as a decorator."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _owner(frame.f_code.co_filename) in (_Owner.GLUE, _Owner.FRAMEWORK):
+        if frame.f_code.co_name == "decorate_context":
+            return getattr(frame.f_locals.get("func"), "__code__", None)
         frame = frame.f_back
     return None
 
 
-def enclosing_function_call() -> Where | None:
-    """Where the custom autograd Function that is now running its forward was applied, if one is."""
-    frame = _framework_frame("apply", _FUNCTION_FILE, nearby=False)
-    return here(frame)._replace(via=getattr(frame.f_locals.get("cls"), "__name__", "")) if frame else None
-
-
-def arguments_of_enclosing_function() -> tuple[Any, ...]:
-    frame = _framework_frame("apply", _FUNCTION_FILE, nearby=False)
-    return frame.f_locals.get("args", ()) if frame else ()
-
-
 def grad_mode_switch() -> Where:
     """The `with torch.no_grad()` line that is being entered, or the decorator that does the same."""
-    where = here()
-    frame = _framework_frame("decorate_context", "_contextlib.py", nearby=True)
-    code = getattr(frame.f_locals.get("func"), "__code__", None) if frame else None
+    where, code = here(), _decorated_code()
     if code is None or _owner(code.co_filename) not in (_Owner.LIBRARY, _Owner.USER):
         return where
     decorator = _location(code, code.co_firstlineno)

@@ -77,15 +77,17 @@ class Pairs:
     def _sample_classes(self, pair: Pair, scores: Tensor, target: Tensor) -> None:
         """The classes lie along the second axis, which is read whole for the rows that are sampled."""
         rows, *positions = _slices(scores.shape[:1] + scores.shape[2:])
-        picked = at_least_float32(scores[(rows, slice(None), *positions)])
+        picked = scores[(rows, slice(None), *positions)]
         labels = (
             target[(rows, slice(None), *positions)].argmax(1)
             if target.ndim == scores.ndim
             else target[(rows, *positions)]
         )
-        centred = picked - picked.mean(1, keepdim=True)
-        margin = centred.gather(1, labels.long().clamp(0, scores.shape[1] - 1).unsqueeze(1))
-        self._keep(pair, predicted=centred[:, :: -(-scores.shape[1] // _MOST_COLUMNS)], wanted=labels, margin=margin)
+        # Only the samples are converted: a float32 copy of all classes would take twice the memory of the logits.
+        mean = at_least_float32(picked.mean(1, keepdim=True))
+        labelled = picked.gather(1, labels.long().clamp(0, scores.shape[1] - 1).unsqueeze(1))
+        columns = picked[:, :: -(-scores.shape[1] // _MOST_COLUMNS)]
+        self._keep(pair, predicted=columns - mean, wanted=labels, margin=labelled - mean)
 
     def _keep(self, pair: Pair, **samples: Tensor) -> None:
         self._samples += [(pair, name, at_least_float32(values).clone()) for name, values in samples.items()]

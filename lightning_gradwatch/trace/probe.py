@@ -13,7 +13,7 @@ from torch import Tensor
 from ..analysis.noise import NEARLY_FLAT
 from ..analysis.questions import flatness_questions
 from ..analysis.zeros import EXACTLY_FLAT
-from ..compat.tensors import without_function_modes
+from ..compat.tensors import DispatchMode, without_function_modes
 from ..core.notices import no_warnings
 from ..core.trace import OPAQUE, Op, Operand, Trace
 from .calls import leaves_of, map_leaves, tensors_in
@@ -47,19 +47,14 @@ def _always_flat(op: Op, inputs: Collection[int], tolerance: float) -> bool:
     trials = [(0.5, 0.5), (0.0, 1.0), (0.0, 30.0)]
     trials += [(number, 0.01 * abs(number) + 1e-9) for number in op.numbers if math.isfinite(number)]
     trials += [(sign * 4.0**power, 4.0**power / 2) for power in range(-3, 6) for sign in (1, -1)]
-    generator, random_state = torch.Generator().manual_seed(0), torch.get_rng_state()
-    try:
-        with without_function_modes(), torch.enable_grad(), no_warnings():
-            ran = False
-            for centre, spread in trials:
-                slope = _slope(call, inputs, centre, spread, generator)
-                if slope > tolerance:
-                    return False
-                ran |= not math.isnan(slope)
-            return ran
-    finally:
-        if not torch.equal(random_state, torch.get_rng_state()):  # the operation draws numbers, as dropout does
-            torch.set_rng_state(random_state)
+    generator, ran = torch.Generator().manual_seed(0), False
+    with without_function_modes(), torch.enable_grad(), no_warnings():
+        for centre, spread in trials:
+            slope = _slope(call, inputs, centre, spread, generator)
+            if slope > tolerance:
+                return False
+            ran |= not math.isnan(slope)
+    return ran
 
 
 def _small_call(op: Op) -> tuple[Callable[..., Any], Any, Any] | None:
@@ -88,6 +83,15 @@ def _small_call(op: Op) -> tuple[Callable[..., Any], Any, Any] | None:
     return func, map_leaves(args, Operand, shrink), map_leaves(kwargs, Operand, shrink)
 
 
+class _NoRandomNumbers(DispatchMode):
+    """Refuses an operation that would draw from the global generator, as dropout does."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise RuntimeError(f"{func} draws random numbers")
+        return func(*args, **(kwargs or {}))
+
+
 def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, generator: torch.Generator) -> float:
     func, args, kwargs = call
     made: dict[Operand, Tensor] = {}
@@ -110,7 +114,8 @@ def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, gen
     except RuntimeError:  # a dtype that torch cannot fill
         return math.nan
     try:
-        returned = func(*args, **kwargs)
+        with _NoRandomNumbers():
+            returned = func(*args, **kwargs)
     except Exception:  # values outside the operation's domain prove nothing
         return math.nan
     results = [result for result in tensors_in(returned) if result.requires_grad]

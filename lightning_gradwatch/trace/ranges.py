@@ -14,16 +14,14 @@ from torch import Tensor
 
 from ..compat.tensors import dispatch_mode_count, raw_values
 from ..core.trace import ValueRange
-from ..measure.readable import has_memory, is_ordinary, small_host_memory
-from ..measure.transfer import Reading, fetch
-from .extremes import Copied, Reduced, Rows
+from ..measure.readable import has_memory, is_ordinary
+from ..measure.transfer import Array, Reading, fetch
 
 _MOST_TO_COUNT = 1 << 24  # counting may allocate a mask as large as the tensor
 _READ_WHOLE, _READ_WHOLE_IF_THOROUGH = 1 << 18, 1 << 26
 """Elements. A larger tensor is sampled, so that a trace takes little time and memory."""
 _WINDOWS, _WINDOW = 16, 1 << 12  # few stretches of neighbouring values touch few pages of a mapped file
-_LARGEST_COPIED = 1 << 12
-_AS_NUMPY = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+_MOST_SCALARS = 256  # results are stacked at this count, because each takes a whole block of a device's allocator
 _COMPARABLE = frozenset(
     [
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -32,7 +30,54 @@ _COMPARABLE = frozenset(
 )
 
 
-Measurement = tuple[Rows, int]
+class _Extremes:
+    """The minimum, maximum and count of nonzero values of tensors that have one dtype and device. Each has a row."""
+
+    def __init__(self) -> None:
+        self.ranges: list[tuple[ValueRange, int]] = []
+        """What to fill in, and from which row. Several ranges may share one."""
+        self._sizes: list[int] = []
+        """For each row, the size of its tensor if the values that are not zero were counted, and otherwise 0."""
+        self._extremes: list[Tensor] = []
+        self._counts: list[Tensor] = []
+        self._stacked: tuple[list[Tensor], list[Tensor]] = [], []
+
+    def add(self, value_range: ValueRange, values: Tensor, count: bool) -> int:
+        would_copy = values.numel() > _READ_WHOLE and not values.is_contiguous()  # `aminmax` makes it contiguous
+        self._extremes += (values.amin(), values.amax()) if would_copy else torch.aminmax(values)
+        if count:
+            self._counts.append(torch.count_nonzero(values))
+        if len(self._extremes) >= _MOST_SCALARS:
+            self._stack()
+        self.ranges.append((value_range, row := len(self._sizes)))
+        self._sizes.append(values.numel() if count else 0)
+        return row
+
+    def reading(self) -> Reading[None]:
+        """Its result fills in the ranges."""
+        self._stack()
+        return Reading(self._fill_ranges, *self._stacked)
+
+    def _stack(self) -> None:
+        for scalars, stacked in zip((self._extremes, self._counts), self._stacked, strict=True):
+            if scalars:
+                stacked.append(torch.stack(scalars))
+                scalars.clear()
+
+    def _fill_ranges(self, extremes: Array, counts: Array) -> None:
+        sizes, shares = np.array(self._sizes), np.ones(len(self._sizes))
+        shares[sizes > 0] = counts / sizes[sizes > 0]
+        (lows, highs), filled = extremes.astype(np.float64).reshape(-1, 2).T.tolist(), shares.tolist()
+        for found, row in self.ranges:
+            if not found.known:
+                found.low, found.high, found.filled, found.known = lows[row], highs[row], filled[row], True
+                continue
+            if not found.has_nan:
+                found.low, found.high = min(lows[row], found.low), max(highs[row], found.high)
+            found.filled = max(found.filled, filled[row])
+
+
+Measurement = tuple[_Extremes, int]
 """The figures of one tensor, by where they are collected and their row there."""
 
 
@@ -42,8 +87,7 @@ class ValueRanges:
     def __init__(self, *, thorough: bool = False, spreads: bool = False) -> None:
         self._spreads: list[tuple[ValueRange, Tensor]] | None = [] if spreads else None
         # The device is in the key, so no two threads of a backward pass add to the same entry.
-        self._reduced: defaultdict[tuple[torch.device, torch.dtype], Reduced] = defaultdict(Reduced)
-        self._copied = {dtype: Copied(numpy_type) for dtype, numpy_type in _AS_NUMPY.items()}
+        self._reduced: defaultdict[tuple[torch.device, torch.dtype], _Extremes] = defaultdict(_Extremes)
         self._read_whole = _READ_WHOLE_IF_THOROUGH if thorough else _READ_WHOLE
         self._dispatch_modes = dispatch_mode_count() if thorough else 0
 
@@ -54,9 +98,6 @@ class ValueRanges:
         # An extra operation would confuse a dispatch mode that matches up operations, as selective checkpointing does.
         if tensor is None or dispatch_mode_count() > self._dispatch_modes or not is_ordinary(tensor):
             return None
-        copied = self._copied.get(tensor.dtype) if self._spreads is None else None
-        if copied and (memory := small_host_memory(tensor, _LARGEST_COPIED)):
-            return copied, copied.add(value_range, memory, count)
         values = raw_values(tensor.detach())
         if values.numel() == 0:
             value_range.known = True
@@ -80,20 +121,18 @@ class ValueRanges:
     def reuse(self, value_range: ValueRange, measurement: Measurement) -> None:
         """For a tensor that has the same values as one that has been measured."""
         group, row = measurement
-        group.ranges.append(value_range)
-        group.rows.append(row)
+        group.ranges.append((value_range, row))
 
     def fetch(self) -> None:
         spreads = self._spreads or []
         widths = Reading(np.ndarray.tolist, [width for _, width in spreads])
-        readings = [group.reading() for group in (*self._reduced.values(), *self._copied.values()) if group.rows]
+        readings = [group.reading() for group in self._reduced.values()]
         fetch([widths, *readings])
         for reading in readings:
             reading.result()
         for (value_range, _), width in zip(spreads, widths.result(), strict=True):
             value_range.spread = width
         self._reduced.clear()
-        self._copied.clear()
         spreads.clear()
 
 

@@ -202,7 +202,8 @@ class Recorder:
         op = Op(call.name, frames.here(call.caller), tuple(dict.fromkeys(values.values())))
         op.numbers, op.sources, op.imported = call.numbers, call.traits.sources, call.traits.imports and not values
         if not torch.is_grad_enabled():
-            op.in_custom_function = frames.enclosing_function_call() if inside_custom_function() else None
+            if inside_custom_function():
+                op.in_custom_function = frames.enclosing_function_call() or op.where
             op.grad_off = self._grad_off or NOWHERE
         return op
 

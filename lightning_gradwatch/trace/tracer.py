@@ -88,10 +88,9 @@ class Tracer(modes.InvisibleMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name: str | None = None
-        run: Callable[[Any, Any, Any], Any] = _call
         try:
             caller = sys._getframe(1)
-            kwargs, run = modes.complete_arguments(func, args, kwargs, caller), modes.caller_in_place_of(caller)
+            kwargs = modes.complete_arguments(func, args, kwargs, caller)
             self._keep_fast_paths(caller)
             name = calls.name_of(func) if self._recording() else None
             if name is not None and not self.recorder.follows(name, args, kwargs):
@@ -99,7 +98,7 @@ class Tracer(modes.InvisibleMode):
         except Exception as error:
             self.error = self.error or error
         if name is None:
-            return run(func, args, kwargs)
+            return func(*args, **kwargs)
         if func in _BACKWARD:
             with ExitStack() as stack:
                 self._guarded(lambda: stack.enter_context(self.recorder.backward(args[0], self._fail)))
@@ -107,12 +106,12 @@ class Tracer(modes.InvisibleMode):
                 self._guarded(stack.close)
             return result
         if name is _SKIPPED:
-            result = run(func, args, kwargs)
+            result = func(*args, **kwargs)
             if not args or result is not args[0]:
                 self.recorder.flow.made_unseen.add(id(result))
             return result
         call: Call | None = self._record(self.recorder.before, name, caller, func, args, kwargs)
-        result = run(func, args, kwargs)
+        result = func(*args, **kwargs)
         if call is not None:
             self._record(self.recorder.after, call, result)
         return result
@@ -170,10 +169,6 @@ class Tracer(modes.InvisibleMode):
         if not self.paused:
             self.met_compiled_code = True
             self._guarded(self.detach)
-
-
-def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return func(*args, **kwargs)
 
 
 def _detach_all() -> None:
