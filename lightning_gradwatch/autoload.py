@@ -3,17 +3,18 @@
 import os
 from typing import Any
 
-_STRICTNESS: dict[str, bool | str] = {"1": False, "true": False, "on": False, "strict": True, "warning": "warning"}
-_OFF = ("", "0", "false", "off")
+from .core.switches import SWITCHES
+
+_STRICTNESS: dict[str, bool | str] = {"strict": True, "warning": "warning"}
 
 
 def callbacks() -> list[Any]:
     """The entry point that both Lightning packages call for each new Trainer."""
     value = os.environ.get("GRADWATCH", "")
     setting = value.strip().lower()
-    if setting in _OFF:
+    if not setting or SWITCHES.get(setting) is False:
         return []
-    if setting not in _STRICTNESS:
+    if setting not in (*SWITCHES, *_STRICTNESS):
         raise ValueError(
             f"GRADWATCH must be 1 (report), strict (stop on errors), warning (stop on warnings too) or 0, got {value!r}"
         )
@@ -21,7 +22,7 @@ def callbacks() -> list[Any]:
     from .compat.trainer import trainer_being_built
     from .core.options import Setting
 
-    strict = _STRICTNESS[setting]
+    strict = _STRICTNESS.get(setting)
     watch = EnvironmentGradWatch(Setting(strict, f"GRADWATCH={setting}") if strict else None)
     if (trainer := trainer_being_built()) is None:
         return [watch]

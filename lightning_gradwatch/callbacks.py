@@ -65,7 +65,7 @@ class _Monitor(Callback):
         check_every_n_steps: int | None = None,
         detail: Literal["total", "layer", "parameter"] | None = None,
         histograms: bool | None = None,
-        explain: bool | Literal["always"] | None = None,
+        explain: bool | Literal["replay", "always"] | None = None,
         report: bool | str | Path | None = None,
         verbose: bool | None = None,
         skip_nonfinite: bool | None = None,
@@ -83,6 +83,7 @@ class _Monitor(Callback):
             detail: Which statistics are logged: "total", "layer" (the default) or "parameter".
             histograms: Log histograms of gradients and weights to TensorBoard and W&B.
             explain: True (the default) traces a step on suspicion, "always" traces every step, and False never does.
+                "replay" is as True, and may run a batch again on a copy, for the line of a NaN or in compiled code.
             report: True (the default) writes reports under the logger's directory; or a folder; or False.
             verbose: False prints nothing.
             skip_nonfinite: Drop an update whose gradient is not finite. It is the one option that changes a run.

@@ -42,7 +42,8 @@ def assert_trains(
     A warning on the rate, the loss, the mode or a resume fails it only if it cannot be deliberate practice.
 
     Args:
-        module: It is left as it is, and no file is written. Compiled code runs uncompiled.
+        module: It is left as it is, and no file is written. Compiled code runs uncompiled, and a step
+            with a NaN runs twice, to find the line.
         dataloader: Or a LightningDataModule, or None for the module's own. A short one is gone through again.
         steps: With fewer than 20, only proven faults and parameters that never had a gradient count.
         trainer_options: Further arguments for the Trainer, such as `precision`.
@@ -57,8 +58,8 @@ def assert_trains(
         raise TypeError(f"assert_trains takes a LightningModule, got {type(module).__name__}; for others, use `watch`")
     strict = options.pop("strict", None)
     fails = parse_options(Job, **{**options, "strict": "warning" if strict is None else strict}).stops_on
-    quiet = {"verbose": False, "report": False}
-    watch = TrialGradWatch(resolve_options(Job, options, defaults=quiet, not_shared=_NOT_SHARED))
+    defaults = {"verbose": False, "report": False, "explain": "replay"}
+    watch = TrialGradWatch(resolve_options(Job, options, defaults=defaults, not_shared=_NOT_SHARED))
     stop = _Stop(positive("steps", steps))
     crash = None
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), dynamo.eagerly():

@@ -7,7 +7,9 @@ from lightning_gradwatch import GradStatsMonitor, GradWatch, GradWatchError
 
 
 @pytest.mark.parametrize("package", [L, pytorch_lightning])
-@pytest.mark.parametrize(("value", "attached"), [(None, 0), ("0", 0), ("", 0), ("1", 1), ("strict", 1)])
+@pytest.mark.parametrize(
+    ("value", "attached"), [(None, 0), ("0", 0), ("", 0), ("No", 0), ("yes", 1), ("1", 1), ("strict", 1)]
+)
 def test_the_variable_attaches_the_callback(package, value, attached, monkeypatch):
     if value is not None:
         monkeypatch.setenv("GRADWATCH", value)

@@ -55,7 +55,7 @@ def test_the_same_graphs_and_the_same_results(build):
 def test_a_fault_in_a_compiled_method_gets_its_line():
     module = Cut()
     module.forward = torch.compile(module.forward, backend="aot_eager", fullgraph=True)
-    watch = fit(module)
+    watch = fit(module, GradWatch(explain="replay"))
     assert only_fault(watch).params == ("encoder.weight", "encoder.bias")
     assert ".detach()" in only_fault(watch).location.source
     assert watch.findings[0].check == "not_observed"

@@ -1,6 +1,5 @@
 """Counts and sizes, which are the same on every machine. Times are in the benchmarks."""
 
-import gc
 import pickle
 from collections import Counter
 from pathlib import Path

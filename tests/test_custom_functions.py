@@ -62,7 +62,9 @@ class TwoTerms(Net):
         return error.square().mean() + 0.01 * self.term(error)
 
 
-@pytest.mark.parametrize("term", [Fused.apply, Inherited.apply, WithSetup.apply, Decorated.apply, behind_a_hook, reentrant])
+@pytest.mark.parametrize(
+    "term", [Fused.apply, Inherited.apply, WithSetup.apply, Decorated.apply, behind_a_hook, reentrant]
+)
 def test_a_term_that_comes_from_a_function_is_not_detached(term):
     assert faults(fit(TwoTerms(term), steps=4)) == []
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from net import Net
 from ranks import on_two_ranks
-from support import Cut, Manual, MemoryLogger, TwoOptimizers, Unused, both, faults, fit, only_fault, resumed
+from support import Cut, Manual, MemoryLogger, NanAt, TwoOptimizers, Unused, both, faults, fit, only_fault, resumed
 from test_precision import scaled
 from test_sharded import NEW
 from torch import nn
@@ -80,7 +80,37 @@ def test_the_finding_says_where():
     assert "(epoch 0, batch 3: the loss was " in finding.cause
     assert "the batch itself is finite" in finding.cause
     cause = only_fault(fit(DirtyData(), steps=8, accumulate_grad_batches=4)).cause
-    assert "batch 5: the loss was NaN, and `batch['inputs'][0]` holds a NaN or Inf" in cause
+    assert "batch 5: the loss was NaN, and `batch['inputs'][0]` holds a NaN or Inf in row 1)" in cause
+
+
+def test_the_finding_names_the_first_layer_that_is_hit_and_the_ways_to_the_line():
+    finding = only_fault(fit(Fragile(bad=(3,)), steps=4))
+    assert "`head` is still finite and `encoder` is hit first" in finding.cause
+    assert finding.location is None
+    assert 'explain="replay"' in finding.help
+    assert "capture=True" in finding.help
+    assert "the last layer, `head`, is hit already" in only_fault(fit(NanAt(5), steps=6)).cause
+
+
+@pytest.mark.parametrize("explain", [None, "always"])
+@pytest.mark.parametrize("make", [lambda: NanAt(5), lambda: compiled(NanAt(5), []), lambda: compiled(Cut(), [])])
+def test_no_step_runs_twice_unless_that_is_asked_for(make, explain):
+    module, steps = make(), []
+    module.register_forward_pre_hook(lambda module, arguments: steps.append(module.global_step))
+    assert faults(fit(module, GradWatch(explain=explain), steps=12))
+    assert steps.count(5) == steps.count(11) == steps.count(3)
+    assert len(steps) == 12 * steps.count(3)
+
+
+def test_a_nan_that_returns_after_a_skip_gets_its_line():
+    first, second = faults(fit(Fragile(bad=(5, 17, 19)), GradWatch(skip_nonfinite=True), steps=22))
+    assert (first.step, first.location) == (5, None)
+    assert (second.step, second.location.source) == (17, LINE)
+
+
+def test_a_nan_that_a_scaler_keeps_skipping_gets_its_line():
+    watch = fit(Fragile(bad=range(5, 40)), steps=40, **scaled(2.0**10))
+    assert only_fault(watch).location.source == LINE
 
 
 @pytest.mark.parametrize(
@@ -90,7 +120,13 @@ def test_the_finding_says_where():
 )
 def test_a_skipped_step_changes_nothing(options):
     module, logger = Fragile(), MemoryLogger()
-    watch = fit(module, GradWatch(skip_nonfinite=True, strict=True, report=False), steps=16, logger=logger, **options)
+    watch = fit(
+        module,
+        GradWatch(skip_nonfinite=True, strict=True, report=False, explain="replay"),
+        steps=16,
+        logger=logger,
+        **options,
+    )
     window = options.get("accumulate_grad_batches", 1)
     assert [index for index in stood_still(module) if (index + 1) % window == 0] == [9 if window == 1 else 11]
     finding = only_fault(watch)
@@ -148,7 +184,9 @@ def test_twenty_skips_in_a_row_end_the_run():
         fit(module := Fragile(bad=range(3, 40)), GradWatch(skip_nonfinite=True), steps=40)
     assert max(module.states) == 22
     assert "skipping cannot help" in str(pickle.loads(pickle.dumps(caught.value)))
-    assert len(faults(fit(Fragile(bad=range(3, 22)), GradWatch(skip_nonfinite=True), steps=25))) == 1
+    assert {
+        found.severity for found in faults(fit(Fragile(bad=range(3, 22)), GradWatch(skip_nonfinite=True), steps=25))
+    } == {"warning"}
 
 
 def test_the_count_of_skips_survives_a_resume(capsys):
@@ -276,7 +314,7 @@ def test_a_capture_that_cannot_be_written_costs_only_the_file():
             return super().training_step(batch[:2], batch_idx)
 
     with pytest.warns(UserWarning, match="could not capture step 9.*ndarray"):
-        assert only_fault(fit(WithAnArray(), GradWatch(capture=True, report="out"), steps=10)).location.source == LINE
+        assert only_fault(fit(WithAnArray(), GradWatch(capture=True, report="out"), steps=10)).step == 9
     assert sorted(path.name for path in Path("out").iterdir()) == ["report.html", "report.json"]
     Path("gradwatch").write_text("a file in place of the folder")
     with pytest.warns(UserWarning, match="could not capture step 9"):
@@ -296,7 +334,7 @@ class Reducing(Fragile):
 
 
 def on_one_rank(model, strategy, options):
-    module, callback = model(rank=1), GradWatch(report="out", **options)
+    module, callback = model(rank=1), GradWatch(report="out", explain="replay", **options)
     settings = (
         {"strategy": strategy(module), "use_distributed_sampler": False}
         if callable(strategy)
@@ -354,7 +392,9 @@ class Rounded(Net):
 )
 def test_a_compiled_run_gets_its_line_and_stays_the_same(model, source):
     graphs = []
-    watch = both(lambda: compiled(model(), graphs.append([]) or graphs[-1]), GradWatch(patience=8), steps=11)[2]
+    watch = both(
+        lambda: compiled(model(), graphs.append([]) or graphs[-1]), GradWatch(patience=8, explain="replay"), steps=11
+    )[2]
     finding = only_fault(watch)
     assert source in finding.location.source if source else "never called" in finding.cause
     assert "torch.compile" not in finding.help
@@ -362,12 +402,12 @@ def test_a_compiled_run_gets_its_line_and_stays_the_same(model, source):
 
 
 def test_a_finding_at_the_end_of_a_compiled_fit_gets_its_line():
-    assert ".detach()" in only_fault(fit(compiled(Cut(), []), steps=3)).location.source
+    assert ".detach()" in only_fault(fit(compiled(Cut(), []), GradWatch(explain="replay"), steps=3)).location.source
 
 
 def test_a_healthy_compiled_run_replays_nothing(monkeypatch):
     monkeypatch.setattr(TrainerReplayer, "_replay", lambda *args: pytest.fail("it was replayed"))
-    assert faults(fit(compiled(DirtyData(), []), steps=5, max_epochs=6)) == []
+    assert faults(fit(compiled(DirtyData(), []), GradWatch(explain="replay"), steps=5, max_epochs=6)) == []
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from ..analysis.nonfinite import Origin, Stage, first_nonfinite
 from ..analysis.operations import label_of
 from ..core.arrays import NO_SLOTS, Mask
 from ..core.facts import Fact, Job
-from ..core.naming import figure
+from ..core.naming import figure, listing, owner
+from ..core.params import Params
 from ..core.record import ALWAYS_HINT, MOST_DROPPED, BatchFacts, NonFinite, Outcome, StepRecord
-from ..core.suspicion import A_FEW_STEPS, Cause, Confidence, Suspicion
+from ..core.suspicion import A_FEW_STEPS, Cause, Confidence, Need, Suspicion
 from ..core.trace import Trace
 from ..findings import Severity
 from . import settings
@@ -20,6 +21,7 @@ from .operands import Reason, is_overflow, of_nonfinite, with_reason
 
 _SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
 _SMALLEST_FLOAT16 = 3e-8
+_TRACED_AFTER_A_SKIP = 20
 _MOST_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
 """A healthy scaler finds its scale within about five skipped steps."""
 
@@ -27,10 +29,10 @@ _MOST_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
 class NonFiniteGrad(Check):
     """A gradient holds NaN or Inf, or an update writes one into a weight.
 
-    The finding comes before the update that would apply the gradient, and names the first operation, forward or
-    backward, whose bad value really reaches the parameter. To find it, the batch is replayed once under the tracer.
-    It says what that operation got, and points to an explosion that has led up to it.
-    In strict mode the weights stay intact.
+    The finding comes before the update that would apply the gradient, so in strict mode the weights stay intact. It
+    gives the batch, its rows that are not finite, the layers that are hit, and an explosion that has led up to it.
+    If the step was traced, or with `explain="replay"`, it also names the first operation, forward or backward, whose
+    bad value really reaches the parameter, and what that operation got.
 
     ```python
     class Faulty(Net):
@@ -49,9 +51,9 @@ class NonFiniteGrad(Check):
     ```
 
     An overflow that a gradient scaler skips is normal, unless 50 steps in a row are skipped or the scale falls below
-    1/16. A bad gradient that the module's own hook cleans is a note. The replay needs automatic optimisation
-    and a step without collectives of its own; elsewhere `capture=True` saves the step. With `skip_nonfinite=True` the
-    update is dropped and the finding is a warning. [When the loss goes NaN](../nan.md) has both.
+    1/16. A bad gradient that the module's own hook cleans is a note. With `skip_nonfinite=True` the
+    update is dropped, the finding is a warning, and the next steps are traced in case the NaN returns.
+    [When the loss goes NaN](../nan.md) has the ways to the line.
     """
 
     name = "nonfinite_grad"
@@ -60,6 +62,7 @@ class NonFiniteGrad(Check):
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES, Fact.NONFINITE_CAUSE})
     runs_on_nonfinite_weights = True
     can_be_accepted = False
+    _traces_until = -1
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
         event = record.nonfinite
@@ -71,6 +74,8 @@ class NonFiniteGrad(Check):
             yield _bad_weights(record, event.bad_weights, "the last update, or a write since then,")
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+        if record.step < self._traces_until:
+            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
         if record.changes and record.changes.made_nonfinite.any() and not record.weights_nonfinite:
             yield _bad_weights(record, record.changes.made_nonfinite, "the optimizer's update")
         if record.spoiled_buffers:
@@ -87,6 +92,10 @@ class NonFiniteGrad(Check):
             return
         slots = np.flatnonzero(event.params)
         collapsed = event.scale is not None and event.scale < _LOWEST_SCALE
+        is_near = event.skipped + 1 == _MOST_SKIPS or (event.scale is not None and event.scale < 4 * _LOWEST_SCALE)
+        if event.outcome is Outcome.SKIPPED and is_near and not self.memory.settled[slots].all():
+            self._traces_until = record.step + _TRACED_AFTER_A_SKIP  # the step that makes the finding then has a line
+            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
         if event.outcome is Outcome.CLEANED:
             cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
             yield Suspicion(slots, Confidence.HARMLESS, _SYMPTOM, cause)
@@ -112,6 +121,12 @@ class NonFiniteGrad(Check):
         cause = _cause(record, event)
         cause = replace(cause, text=cause.text + _in_the_run(event.batch))
         suspicion = Suspicion(np.flatnonzero(event.params), Confidence.PROVEN, _SYMPTOM, cause)
+        # The weights survive a skip, so a NaN that returns soon gets its line without any step running twice.
+        is_explained = cause.where.location or self.memory.sightings["explained"]
+        if cause.where.location:
+            self.memory.see("explained", "", record.step)
+        wants_line = event.outcome is Outcome.DROPPED and not is_explained and not record.untraceable
+        self._traces_until = record.step + _TRACED_AFTER_A_SKIP if wants_line else -1
         if event.outcome is Outcome.APPLIED:
             yield suspicion
         elif event.skipped >= MOST_DROPPED:
@@ -120,7 +135,7 @@ class NonFiniteGrad(Check):
                 record.step + 1 - event.skipped,
             )
             yield replace(suspicion, symptom=symptom, cause=replace(cause, kind="endless"), since=since)
-        # Later skips for which no replay is left would only repeat the first finding without its line.
+        # Later skips that were not traced would only repeat the first finding without its line.
         elif self.memory.see("dropped", "", record.step).count == 1 or cause.where.location:
             symptom = f"a step was skipped, as {_SYMPTOM}"
             yield replace(suspicion, symptom=symptom, cause=replace(cause, kind="dropped"), severity=Severity.WARNING)
@@ -131,7 +146,20 @@ def _in_the_run(batch: BatchFacts | None) -> str:
         return ""
     loss = "" if batch.loss is None else f"the loss was {figure(batch.loss)}, and "
     data = f"`{batch.bad_field}` holds a NaN or Inf" if batch.bad_field else "the batch itself is finite"
+    if rows := batch.bad_rows:
+        data += f" in {'row' if len(rows) == 1 else 'rows'} {listing(list(map(str, rows)), most=8)}"
     return f" (epoch {batch.epoch}, batch {batch.index}: {loss}{data})"
+
+
+def _layers_hit(params: Params, bad: Mask) -> str:
+    """A gradient flows from the last layer to the first, so the finite layers after the bad ones narrow the search."""
+    last = np.flatnonzero(bad)[-1]
+    layer = owner(params.names[last])
+    later = (owner(params.names[slot]) for slot in np.flatnonzero(params.learning & params.had_any) if slot > last)
+    spared = next((name for name in later if name != layer), None)
+    if spared is None:
+        return f"; going back from the loss, the last layer, `{layer or params.names[last]}`, is hit already"
+    return f"; going back from the loss, `{spared}` is still finite and `{layer or params.names[last]}` is hit first"
 
 
 def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
@@ -167,7 +195,9 @@ def _cause(record: StepRecord, event: NonFinite) -> Cause:
     origin = first_nonfinite(trace, np.flatnonzero(event.params).tolist()) if trace else None
     if trace is None or origin is None:
         hint = event.untraced_because or 'the trace did not show it; `GradWatch(explain="always")` may give the line'
-        cause = Cause("gradient", "the forward or backward pass of this batch made a value that is not finite", hint)
+        cause = Cause(
+            "gradient", f"this batch made a value that is not finite{_layers_hit(record.params, event.params)}", hint
+        )
         return replace(with_reason(cause, diverged), follows=("exploding_grad",)) if diverged else cause
     cause = _of_origin(trace, origin, record.params.names)
     if origin.stage is Stage.INPUT:

@@ -11,7 +11,6 @@ from torch import nn
 
 _WRAPPER_LEVELS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
 """The attributes under which wrappers hold a module, and which therefore show in the names of its parameters."""
-REGISTRIES = ("_modules", "_parameters", "_buffers")
 _INTERNALS = frozenset(vars(nn.Module())) | {"_trainer", "_fabric", "_hparams", "_hparams_initial"}
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")

@@ -12,7 +12,7 @@ from .facts import Fact, Job
 from .patterns import Ignore, Pattern
 
 Detail = Literal["total", "layer", "parameter"]
-Explain = bool | Literal["always"]
+Explain = bool | Literal["replay", "always"]
 ARGUMENT, DEFAULT = "an argument", "the default"
 
 

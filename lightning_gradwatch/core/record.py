@@ -89,6 +89,8 @@ class BatchFacts:
     loss: float | None
     bad_field: str
     """The part of the batch that holds a NaN or Inf, such as `batch["image"]`, or an empty string."""
+    bad_rows: tuple[int, ...]
+    """Where in that part, along its first axis."""
 
     @property
     def is_bad(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from ..core.facts import Job
 from ..core.notices import warn
 from ..core.options import Setting
+from ..core.switches import SWITCHES
 from .options import DEFAULTS, PATTERN_OPTIONS, parse_options
 
 if sys.version_info >= (3, 11):
@@ -23,8 +24,7 @@ else:
     import tomli as tomllib
 
 _PREFIX = "GRADWATCH_"
-_SWITCHES = {**dict.fromkeys(("1", "true", "on", "yes"), True), **dict.fromkeys(("0", "false", "off", "no"), False)}
-_WORDS = ("warning", "error", "always", "total", "layer", "parameter")
+_WORDS = ("warning", "error", "replay", "always", "total", "layer", "parameter")
 _OUR_TABLE = re.compile(r"""^[\s\[]*(["']?tool["']?\s*\.\s*["']?gradwatch(?![\w-])|gradwatch\s*(\.|=\s*\{))""", re.M)
 """The start of a line that opens the table or sets a key in it."""
 _NEARLY_OUR_TABLE = re.compile(r"(tool\.)?(lightning[-_])?grad[-_]?watch", re.IGNORECASE)
@@ -61,8 +61,8 @@ def _from_text(name: str, text: str, variable: str) -> Any:
     word = text.lower()
     if name in ("patience", "log_every_n_steps", "check_every_n_steps"):
         return int(text) if re.fullmatch(r"[+-]?\d+(_\d+)*", text) else text
-    if name not in PATTERN_OPTIONS and word in _SWITCHES:
-        return _SWITCHES[word]
+    if name not in PATTERN_OPTIONS and word in SWITCHES:
+        return SWITCHES[word]
     if name in ("strict", "explain", "detail") and word in _WORDS:
         return word
     if name not in ("strict", *PATTERN_OPTIONS):

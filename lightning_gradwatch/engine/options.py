@@ -77,7 +77,7 @@ def merge_options(parts: Sequence[Options]) -> Options:
         "check_every_n_steps": min(wishes("check_every_n_steps")),
         "detail": stats.detail,
         "histograms": stats.histograms,
-        "explain": max(wishes("explain"), key=(False, True, "always").index),
+        "explain": max(wishes("explain"), key=(False, True, "replay", "always").index),
         "report": next((report for report in wishes("report") if isinstance(report, str)), all(wishes("report"))),
         **{name: any(wishes(name)) for name in ("verbose", "skip_nonfinite", "capture")},
     }
@@ -187,7 +187,7 @@ _VALIDATORS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("patience", "check_every_n_steps"), positive),
     "log_every_n_steps": lambda name, value: None if value is None else positive(name, value),
     "detail": partial(_choice, choices=("total", "layer", "parameter")),
-    "explain": partial(_choice, choices=(True, False, "always")),
+    "explain": partial(_choice, choices=(True, False, "replay", "always")),
     "report": _report,
     **dict.fromkeys(("histograms", "verbose", "skip_nonfinite", "capture"), partial(_choice, choices=(True, False))),
 }

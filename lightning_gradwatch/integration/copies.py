@@ -11,11 +11,13 @@ from torch import nn
 from ..compat.modules import buffers_of, uncompiled, without_compiling
 
 
-def eager_copy(module: nn.Module) -> Any:
-    """`deepcopy` refuses an attribute that is the result of an operation, which is one of the faults to be found."""
-    values = (value for part in module.modules() for value in (*vars(part).values(), *buffers_of(part).values()))
-    results = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
-    memo: dict[int, Any] = {id(value): value.detach().clone().requires_grad_().clone() for value in results}
+def eager_copy(module: nn.Module, memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy whose compiled methods are the original ones. `memo` is that of `copy.deepcopy`."""
+    if memo is None:
+        # `deepcopy` refuses an attribute that is the result of an operation, which is one of the faults to be found.
+        values = (value for part in module.modules() for value in (*vars(part).values(), *buffers_of(part).values()))
+        results = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+        memo = {id(value): value.detach().clone().requires_grad_().clone() for value in results}
     copied = deepcopy(module, memo)
     # A compiled method is a plain function, which would go on calling the original module.
     for part in copied.modules():

@@ -30,7 +30,8 @@ class TrainerBatches:
         for batch in [kept.at_fault] if kept.at_fault else kept.batches:
             # Lightning has divided it by the batches of the step.
             loss = None if batch.loss is None else loss_value(batch.loss) * trainer.accumulate_grad_batches
-            each.append(BatchFacts(trainer.current_epoch, batch.index, loss, nonfinite_field(batch.as_it_came)))
+            field, rows = nonfinite_field(batch.as_it_came) or ("", ())
+            each.append(BatchFacts(trainer.current_epoch, batch.index, loss, field, rows))
         return next((facts for facts in each if facts.is_bad), each[-1] if each else None)
 
     def for_capture(self) -> dict[str, Any]:

@@ -130,9 +130,9 @@ class Session(Driver):
         trainer, module = self._trainer, self._trainer.lightning_module
         replayer = None
         if Fact.NONFINITE_CAUSE in options.facts:
-            self._kept = KeptBatches(trainer.strategy.root_device, keeps_all=options.capture)
+            self._kept = KeptBatches(trainer.strategy.root_device, options)
             self._batches = TrainerBatches(trainer, self._kept, options)
-            if options.explain and module.automatic_optimization and not topology.shards:
+            if options.explain == "replay" and module.automatic_optimization and not topology.shards:
                 replayer = TrainerReplayer(trainer, self._kept)
         run = Run(
             model=module,
@@ -158,9 +158,7 @@ class Session(Driver):
         self.exposed = not run.automatic or runs_compiled_code(module, [*run.callers, *_step_functions(trainer)])
         post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
         watcher = Watcher(run, options, sinks_for(trainer, options), self.boundary)
-        self._keeps_last = replayer is not None and bool(
-            watcher.observer.tracing and watcher.observer.tracing.can_replay
-        )
+        self._keeps_last = bool(watcher.observer.tracing and watcher.observer.tracing.can_replay)
         self.attach(watcher)
         self.listen_to_steps(in_compiled_code=self.exposed)
         Results.follow(results, watcher, self.boundary, resumed=trainer.ckpt_path is not None, post=post)

@@ -85,7 +85,9 @@ def is_torchs(func: Callable[..., Any]) -> bool:
 
 
 def _location(code: CodeType, line: int) -> Location:
-    return Location(code.co_filename, line, code.co_name, source_line(code.co_filename, line), cell_name(code.co_filename))
+    return Location(
+        code.co_filename, line, code.co_name, source_line(code.co_filename, line), cell_name(code.co_filename)
+    )
 
 
 class _Site:
@@ -153,7 +155,9 @@ def _function_with(code: CodeType) -> str | None:
     classes = torch.autograd.Function.__subclasses__()
     for cls in classes:
         classes += cls.__subclasses__()
-        if any(getattr(inspect.unwrap(method), "__code__", None) is code for method in (cls.forward, cls.setup_context)):
+        if any(
+            getattr(inspect.unwrap(method), "__code__", None) is code for method in (cls.forward, cls.setup_context)
+        ):
             return cls.__name__
     return None
 

@@ -1,1 +1,1 @@
-"""Runs a batch once more under the tracer, on a stand-in for the module, so that the run itself is not touched."""
+"""Runs a batch once more under the tracer, on a copy of the module, as `explain="replay"` asks."""

@@ -1,13 +1,14 @@
-"""Keeps the batches of the current step for a replay, within a bound on the memory that this adds."""
+"""Keeps the batches of the current step for a finding, a capture and a replay, within a bound on the memory that this adds."""
 
 from __future__ import annotations
 
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,11 @@ import torch
 from torch import Tensor
 
 from ...compat.tensors import has_storage
+from ...core.options import Options
 from ...core.statistics import LARGEST
 from ...measure.readable import has_memory, is_ordinary
 from ...measure.statistics import sums
 from .global_state import RandomState, random_state_reader
-from .stand_in import Withheld, slot_values
 
 MOST_BYTES = 32 << 20
 _MOST_BATCHES = 32
@@ -46,13 +47,13 @@ class Batch:
 class KeptBatches:
     """The running batch is alive anyway. Earlier ones of an accumulation window are kept while they are small."""
 
-    def __init__(self, device: torch.device, *, keeps_all: bool = False) -> None:
+    def __init__(self, device: torch.device, options: Options) -> None:
         self.batches: list[Batch] = []
         self.at_fault: Batch | None = None
         """According to a replay."""
-        self._keeps_all = keeps_all
+        self._keeps_all = options.capture
         self.dropped_some = False
-        self._random_state = random_state_reader(device)
+        self._random_state = random_state_reader(device) if options.capture or options.explain == "replay" else tuple
 
     def add(self, data: Any, index: int) -> None:
         self.batches.append(Batch(data, index, self._random_state(), data.copy() if type(data) is dict else None))
@@ -87,24 +88,41 @@ def parts_of(batch: Any) -> list[Any]:
     return found
 
 
-def nonfinite_field(value: Any, path: str = "batch", depth: int = 4) -> str:
-    """The first part of a batch that holds a NaN or Inf, as an expression, or an empty string."""
+def nonfinite_field(value: Any, path: str = "batch", depth: int = 4) -> tuple[str, tuple[int, ...]] | None:
+    """The first part of a batch that holds a NaN or Inf, as an expression, and the rows of it that do."""
     if isinstance(value, Tensor):
         readable = is_ordinary(value) and (value.is_floating_point() or value.is_complex()) and has_memory(value)
-        return path if readable and not np.isfinite(sums([value])[0, LARGEST]) else ""
+        if not readable or np.isfinite(sums([value])[0, LARGEST]):
+            return None
+        return path, _rows(~value.detach().isfinite()) if has_storage(value) else ()
     if isinstance(value, (float, np.ndarray)):
-        return path if np.asarray(value).dtype.kind in "fc" and not np.isfinite(value).all() else ""
+        is_bad = np.asarray(value).dtype.kind in "fc" and not np.isfinite(value).all()
+        return (path, _rows(torch.as_tensor(~np.isfinite(value)))) if is_bad else None
     if isinstance(value, (dict, UserDict)):
         parts: Iterable[tuple[str, Any]] = ((f"{path}[{key!r}]", part) for key, part in value.items())
     elif isinstance(value, (list, tuple)):
         parts = ((f"{path}[{position}]", part) for position, part in enumerate(value))
     elif _parts(value):
-        attributes = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-        parts = ((f"{path}.{name}", part) for name, part in {**attributes, **slot_values(value)}.items())
+        parts = ((f"{path}.{name}", part) for name, part in _attributes(value).items())
     else:
-        return ""
+        return None
     fields = (nonfinite_field(part, name, depth - 1) for name, part in islice(parts, _MOST_PARTS if depth else 0))
-    return next(filter(None, fields), "")
+    return next(filter(None, fields), None)
+
+
+def _rows(bad: Tensor) -> tuple[int, ...]:
+    return tuple(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()) if bad.ndim else ()
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """What an object holds in its `__dict__` and its `__slots__`, without running a property."""
+    found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):  # not set
+                    found[name] = member.__get__(value)
+    return found
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
@@ -113,10 +131,9 @@ def _parts(value: Any) -> Iterable[Any] | None:
         return dict.values(value)
     if issubclass(kind, (list, tuple)):
         return list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
-    if issubclass(kind, (Tensor, np.ndarray, ModuleType, Withheld)) or callable(value):
+    if issubclass(kind, (Tensor, np.ndarray, ModuleType)) or callable(value):
         return None
-    parts = list(object.__getattribute__(value, "__dict__").values()) if kind.__dictoffset__ else []
-    return [*parts, *slot_values(value).values()] or None
+    return _attributes(value).values() or None
 
 
 def same_data(real: Any, replayed: Any, current: Callable[[Tensor], Tensor]) -> bool:
@@ -136,9 +153,9 @@ def _same(first: Any, second: Any, current: Callable[[Tensor], Tensor]) -> bool:
         return bool(((first == second) | (first.isnan() & second.isnan())).all())
     if type(first) is type(second) is np.ndarray and first.dtype.kind != "O":
         return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
-    if type(first) in (int, float, str) and type(second) is not Withheld:
+    if type(first) in (int, float, str):
         return first is second or bool(first == second)
-    return not isinstance(first, Tensor) or type(second) is Withheld
+    return not isinstance(first, Tensor)
 
 
 def _size(value: Any) -> int:

@@ -31,10 +31,10 @@ _RAW_ACCESS = frozenset(
 class WriteGuard(DispatchMode):
     """Sends the first write to an older storage, and every use after it, to a private copy of that storage."""
 
-    def __init__(self, stand_ins: Collection[int]) -> None:
-        """`stand_ins` are the ids of the tensors that share their values with the real ones."""
+    def __init__(self, aliases: Collection[int]) -> None:
+        """`aliases` are the ids of the tensors that share their values with the real ones."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._stand_ins = stand_ins
+        self._aliases = aliases
         self._new: set[StoragePin] = set()
         self._copies: dict[StoragePin, torch.UntypedStorage] = {}
 
@@ -52,7 +52,7 @@ class WriteGuard(DispatchMode):
 
     def make_private(self, tensor: Tensor) -> None:
         if not has_storage(tensor):
-            if id(tensor) in self._stand_ins:
+            if id(tensor) in self._aliases:
                 raise NotReplayable("the step writes to a sparse tensor")
         elif (key := _key(tensor)) not in self._new and key not in self._copies:
             storage = tensor.untyped_storage()

@@ -57,12 +57,15 @@ class Tracing(Collector):
             return "`GradWatch(explain=True)` will give the line"
         if self._failures >= _MOST_FAILURES:
             return "the tracer has been turned off by an internal error"
-        return _COMPILED.help if self._compiled else ""
+        if not self._compiled:
+            return ""
+        can_ask = self.scene.run.automatic and self.scene.options.explain != "replay"
+        return _COMPILED.help + ('; `explain="replay"` may give this line' if can_ask else "")
 
     @property
     def can_replay(self) -> bool:
         """Only compiling keeps the step from being traced, and an uncompiled replay would get round that."""
-        return bool(self.scene.options.explain) and self._failures < _MOST_FAILURES and self._compiled
+        return self.scene.run.replayer is not None and self._failures < _MOST_FAILURES and self._compiled
 
     def replay(self) -> Trace | None:
         """Of the latest batch, as if it had been traced and its update had followed."""
