@@ -11,7 +11,7 @@ from .commands.compare import compare
 from .commands.reports import BadReport, read_report
 from .commands.show import show
 from .core.version import __version__
-from .findings import printable
+from .findings import printable, without_password
 
 _NOTHING, _SOMETHING, _BAD_INPUT = 0, 1, 2
 _RUN = "a report.json, or a folder above one"
@@ -25,11 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             text, found = compare(read_report(given.a), read_report(given.b), everything=given.all)
     except BadReport as error:
-        print(printable(f"gradwatch: {error}"), file=sys.stderr)
+        print(printable(without_password(f"gradwatch: {error}")), file=sys.stderr)
         return _BAD_INPUT
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print("\n".join(map(printable, text)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(
+            without_password("\n".join(map(printable, text))).encode(encoding, "backslashreplace").decode(encoding),
+            flush=True,
+        )
     except BrokenPipeError:  # such as that into `head`. Python would try again to flush when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return _SOMETHING if found else _NOTHING

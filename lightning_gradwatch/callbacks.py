@@ -20,6 +20,7 @@ from .core.notices import warn
 from .core.options import Options, Setting
 from .core.statistics import Stats
 from .engine.options import merge_options
+from .engine.redaction import redacted
 from .engine.shared_options import resolve_options
 from .findings import Findings, GradWatchError
 from .integration.results import Results
@@ -131,7 +132,7 @@ class _Monitor(Callback):
         return {**kept, "_session": None}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._results.boundary.run("saving the state", self._results.state) or {}
+        return self._results.boundary.run("saving the state", lambda: redacted(self._results.state())) or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._results.boundary.run("restoring the state", self._results.load, state_dict)

@@ -13,6 +13,7 @@ from typing import Any
 
 # Control characters other than the tab, line separators, overrides of the writing direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
 
 _COLOURS = {"error": "#d7191c", "warning": "#e08a00", "note": "#8a949e", "resolved": "#2e9950"}
 
@@ -20,6 +21,11 @@ _COLOURS = {"error": "#d7191c", "warning": "#e08a00", "note": "#8a949e", "resolv
 def printable(line: str) -> str:
     """One line of text, with escapes in place of the characters that a terminal would obey."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
+
+
+def without_password(text: str) -> str:
+    """Text in which the password of each URL is starred out."""
+    return _PASSWORD.sub(r"\1:***@", text)
 
 
 class Severity(str, Enum):

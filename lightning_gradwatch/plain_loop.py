@@ -28,7 +28,7 @@ from .findings import Findings
 from .integration.forward_passes import ForwardPasses
 from .observe.run import Run
 from .outputs.console import Console
-from .outputs.report_files import report_sinks
+from .outputs.report_files import ReportFiles
 from .outputs.sink import Sink
 from .trace.compiled import named_by
 
@@ -115,7 +115,7 @@ class _Loop(Driver):
         leads = self.ranks is None or self.ranks.rank == 0
         sinks: list[Sink] = []
         if isinstance(options.report, str) and leads:
-            sinks += report_sinks(options.report)
+            sinks.append(ReportFiles(options.report))
         if options.verbose:
             sinks.append(Console(leads=leads))
         if options.capture:

@@ -91,7 +91,7 @@ def assert_trains(
 
 def _may_be_meant(watch: GradWatch) -> list[Finding]:
     never_meant = {check.name: check.never_meant for check in CHECKS if check.never_meant is not None}
-    entries = [entry for entry in watch.state_dict().get("findings", ()) if entry["check"] in never_meant]
+    entries = [entry for entry in watch._results.state().get("findings", ()) if entry["check"] in never_meant]
     return [Finding.from_dict(entry) for entry in entries if entry["kind"] not in never_meant[entry["check"]]]
 
 

@@ -15,7 +15,6 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_gradwatch import GradWatch, GradWatchError
-from lightning_gradwatch.compat.loggers import wandb_key_and_axis
 from lightning_gradwatch.measure.histograms import histograms
 
 ODD_NAME = "__init__ *a* <b>[0]``` $x_$"
@@ -55,7 +54,8 @@ def test_tensorboard(package):
     assert "self.encoder(x).detach()" in page
     assert stored.Images("gradwatch/gradient_flow")[-1].width > 500
     assert stored.Histograms("gradwatch/gradients/head")[-1].histogram_value.num == 33
-    layout = Layout.FromString(stored.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
+    layouts = EventAccumulator(f"{logger.log_dir}/gradwatch_layout").Reload()
+    layout = Layout.FromString(layouts.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
     overview, layers = ({chart.title: chart.multiline.tag[0] for chart in part.chart} for part in layout.category)
     assert list(layers) == ["encoder", "head", ODD_NAME]
     for pattern in (overview["3. Gradient norm"], *layers.values()):
@@ -117,7 +117,7 @@ def test_wandb(tmp_path, monkeypatch):
 
     rows = [values(record.history.item) for record in records if record.HasField("history")]
     assert [row["trainer/global_step"] for row in rows if "loss" in row] == [9, 19, 29]
-    assert [row["trainer/global_step"] for row in rows if "gradwatch/grad_norm" in row] == [0, 9, 19, 29]
+    assert [row["trainer/global_step"] for row in rows if "gradwatch/grad_norm" in row] == [9, 19, 29, 0]
     for key in ("gradwatch/gradients/head", "gradwatch/gradient_flow"):
         assert any(name.startswith(key) for row in rows for name in row)
     assert values(item for record in records for item in record.summary.update)["gradwatch/errors"] == 2

@@ -9,7 +9,7 @@ from ..analysis.collapse import ALIKE, Spread, spreads, where_it_collapses
 from ..analysis.operations import is_elementwise, label_of
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
-from ..core.naming import figure
+from ..core.naming import figure, fingerprint
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
 from ..core.trace import Op
@@ -65,7 +65,8 @@ class CollapsedOutput(Check):
             return
         for spread in spreads(trace):
             op = spread.comparison.op
-            seen = self.memory.see("output", f"{op.name} {op.where.location and op.where.location.source}", record.step)
+            output = fingerprint(f"{op.name} {op.where.location and op.where.location.source}")
+            seen = self.memory.see("output", output, record.step)
             first, last = seen.details.setdefault("first", spread.value), seen.details.get("last", math.inf)
             seen.details["last"] = spread.value
             has_shrunk = spread.value < min(ALIKE, first / _SHRUNK)

@@ -6,6 +6,7 @@ from ..analysis.discards import discarded_results
 from ..analysis.operations import Kind, is_kind, label_of
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
+from ..core.naming import fingerprint
 from ..core.record import StepRecord
 from ..core.suspicion import Cause, Confidence, Need, Suspicion
 from ..core.trace import Op
@@ -55,7 +56,7 @@ class DiscardedResult(Check):
         found = {where: op for where, op, slots in discards if not starved[slots].any()}
         for where, op in found.items():
             # One that runs between epochs does not come back on the next step.
-            seen = self.memory.see("statement", str(where.location), record.step)
+            seen = self.memory.see("statement", fingerprint(str(where.location)), record.step)
             if seen.count == 1:
                 yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
             else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
+from ..core.naming import fingerprint
 from ..core.record import StepRecord, UnregisteredTensor
 from ..core.suspicion import UNTIL_THE_END, Cause, Confidence, Need, Suspicion
 from ..findings import Severity
@@ -77,7 +78,7 @@ class Unregistered(Check):
         if record.trace is None:  # only a trace shows that the gradient of an input is being taken
             tensors = [tensor for tensor in tensors if tensor.is_parameter]
         birthplaces = {str(tensor.born_at.location) for tensor in tensors if _is_fresh(tensor)}
-        births = {place: self.memory.see("birth", place, record.step).count for place in birthplaces}
+        births = {place: self.memory.see("birth", fingerprint(place), record.step).count for place in birthplaces}
         groups: defaultdict[tuple[Confidence, Cause, int], list[str]] = defaultdict(list)
         doubtful = False
         for tensor in tensors:

@@ -14,6 +14,7 @@ from ..core.naming import listing
 
 _NAME, _USUAL_FOLDER = "report.json", "gradwatch"
 _DEEPEST = 8
+_MOST_BYTES = 128 << 20
 
 
 class NotOneReport(Exception):
@@ -29,7 +30,11 @@ def load(run: str) -> tuple[str, bytes]:
         beside = run.removesuffix(".html") + ".json"
         if run.endswith(".html") and files.exists(root.removesuffix(".html") + ".json"):
             return load(beside)
-        return run, files.cat_file(root)
+        with files.open(root, "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise NotOneReport(f"is not a GradWatch report: it is larger than {_MOST_BYTES >> 20} MB")
+        return run, content
     paths = [os.path.join(run, below) for below in _reports_below(files, root)]
     if not paths:
         raise NotOneReport(f"has no {_NAME} in or below it")

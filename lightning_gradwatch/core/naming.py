@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import heapq
 import math
 import re
@@ -28,6 +29,11 @@ def lineage(name: str) -> Iterator[str]:
         yield name[:end]
         end = name.find(".", end + 1)
     yield name
+
+
+def fingerprint(text: str) -> str:
+    """A one-way digest, by which a checkpoint recognises source code or values that it must not hold."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
 def count(number: int, noun: str) -> str:

@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..findings import printable
+from ..findings import printable, without_password
 
 _filters_lock = threading.RLock()
 
 
 def warn(text: str) -> None:
     """Warn about the watcher's own trouble, which must not end the run even where warnings are errors."""
-    text = "\n".join(map(printable, text.split("\n")))
+    text = "\n".join(map(printable, without_password(text).split("\n")))
     try:
         warnings.warn(text, stacklevel=1)
     except Warning:

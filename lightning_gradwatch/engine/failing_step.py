@@ -11,9 +11,10 @@ from ..analysis.nonfinite import first_nonfinite
 from ..core.naming import listing
 from ..core.notices import warn
 from ..core.record import NonFinite
-from ..findings import Finding
+from ..findings import Finding, without_password
 from ..observe.scene import Scene
 from ..outputs.capture_file import capture_name, write_capture
+from ..outputs.files import Folder, free_name
 from .entry import Entry
 
 _MOST_SHARED = 3
@@ -27,6 +28,8 @@ class _Account:
     finding: Finding | None
     folder: str
     """Of the reports. Only rank 0 can tell."""
+    taken: set[str]
+    """The files that were in that folder before any rank wrote its capture."""
 
 
 class FailingSteps:
@@ -42,12 +45,13 @@ class FailingSteps:
         run, self._seen = self._scene.run, self._seen + 1
         rank = run.ranks.rank if run.ranks else 0
         folder = self._folder() if self._capture_is_due and (rank == 0 or not on_every_rank) else ""
-        at_fault = [rank]
+        at_fault, taken = [rank], _names_in(folder)
         if run.ranks and on_every_rank and self._seen <= _MOST_SHARED:
-            own = _Account(_began_here(event), entry.finding if entry else None, folder)
+            own = _Account(_began_here(event), entry.finding if entry else None, folder, taken)
             accounts = run.ranks.share(f"nonfinite/{self._seen}", own)
             began = {rank: account for rank, account in enumerate(accounts) if account and account.began}
-            at_fault, folder = list(began) or list(range(run.ranks.size)), accounts[0].folder if accounts[0] else ""
+            at_fault = list(began) or list(range(run.ranks.size))
+            folder, taken = (accounts[0].folder, accounts[0].taken) if accounts[0] else ("", set())
             if entry and began:
                 _adopt(entry, began)
         if self._capture_is_due:
@@ -55,7 +59,9 @@ class FailingSteps:
             if rank in at_fault:
                 self._capture(folder or self._folder(), rank, entry)
             elif entry and folder:
-                _point_to(entry, f"{folder}/{capture_name(self._scene.step, at_fault[0])}", self._scene)
+                _point_to(
+                    entry, f"{folder}/{free_name(capture_name(self._scene.step, at_fault[0]), taken)}", self._scene
+                )
 
     def _folder(self) -> str:
         batches = self._scene.run.batches
@@ -71,14 +77,21 @@ class FailingSteps:
         sizes = dict(compress(zip(params.names, params.size.tolist(), strict=True), ~params.is_buffer))
         try:
             content = scene.run.batches.for_capture()
-            path = write_capture(
+            name = write_capture(
                 folder, scene.step, rank, content, scene.run.model, sizes if scene.run.shards else None
             )
         except Exception as error:
             warn(f"GradWatch could not capture step {scene.step}, and goes on without: {type(error).__name__}: {error}")
             return
         if entry:
-            _point_to(entry, path, scene)
+            _point_to(entry, f"{folder}/{name}", scene)
+
+
+def _names_in(folder: str) -> set[str]:
+    try:
+        return Folder(folder).names() if folder else set()
+    except Exception:  # writing the capture fails too, and says why
+        return set()
 
 
 def _began_here(event: NonFinite) -> bool:
@@ -96,5 +109,5 @@ def _adopt(entry: Entry, began: dict[int, _Account]) -> None:
 def _point_to(entry: Entry, path: str, scene: Scene) -> None:
     without = ", without the weights, which are sharded" if scene.run.shards else ""
     entry.finding = replace(
-        entry.finding, help=f"{entry.finding.help}; the step is saved for `replay` in {path}{without}"
+        entry.finding, help=f"{entry.finding.help}; the step is saved for `replay` in {without_password(path)}{without}"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from ..core.facts import Fact, Job
 from ..core.notices import warn
 from ..core.options import Options
 from ..core.timeline import MOST_OPTIMIZERS
-from ..findings import Severity, worst_first
+from ..findings import Severity, without_password, worst_first
 from ..observe.recipe import describe_optimizers, shapes_of
 from ..observe.scene import Scene
 from ..outputs import picture
@@ -45,10 +46,13 @@ class Publisher:
         self._statistics = Statistics(options.detail, scene.params) if Job.STATISTICS in options.jobs else None
         self._epoch = EpochSummary() if self._statistics else None
         self._optimizers = scene.boundary.run(_DESCRIBING, lambda: describe_optimizers(scene.run.optimizers()))
+        report = options.settings["report"]
+        shown = without_password(options.report) if isinstance(options.report, str) else report.value
+        self._settings = {**options.settings, "report": report._replace(value=shown)}
         self._recipe: dict[str, Any] | None = None
         self.history = HistoryKeeper(scene, self._epoch)
         self._flags: dict[str, float] = {}
-        self._last_log = -1
+        self._run_id, self._last_log = uuid.uuid4().hex, -1
         self._started, self._last_picture = time.monotonic(), -math.inf
         self._fault_to_draw = False
 
@@ -143,6 +147,7 @@ class Publisher:
     def _status(self, step: int, *, cannot_reach_rank_zero: bool = False) -> Status:
         scene = self._scene
         return Status(
+            self._run_id,
             step,
             step + scene.earlier_steps + 1,
             worst_first(entry.finding for entry in self._ledger.entries if not entry.superseded),
@@ -152,7 +157,7 @@ class Publisher:
             scene.stats,
             scene.timeline,
             self._all_keys,
-            settings=self._options.settings,
+            settings=self._settings,
             recipe=self._describe(),
             shapes=partial(shapes_of, scene),
             cost=self._cost,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +13,20 @@ import numpy.typing as npt
 from ..core.facts import Fact
 from ..core.loss import LossHistory
 from ..core.memory import Memory
+from ..core.naming import fingerprint
 from ..core.notices import warn
 from ..core.params import Params
 from ..core.timeline import Timeline
 from ..findings import Finding
+from ..measure.signatures import signature
 from ..observe.collectors.resume import Loaded
 from .entry import Entry
+from .redaction import with_sources
 from .saved_memory import SavedMemory, dump_memory, parse_memory, restore_memory
 from .saved_timeline import dump_timeline, parse_timeline, restore_timeline
 from .watcher import Watcher
 
-FORMAT = 1
+FORMAT = 2
 # The keys of "history" as checkpoints have them, and the columns that they stand for.
 _HISTORY = {
     **{name: name for name in ("steps", "absent", "absent_since", "longest_gap", "is_none", "had_any", "had_nonzero")},
@@ -96,12 +100,29 @@ def dump(watcher: Watcher) -> dict[str, Any]:
     }
 
 
+def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 has sampled values, paths and source code where format 2 has digests of them."""
+    if state["format"] == FORMAT:
+        return dict(state)
+    state = {**deepcopy(dict(state)), "format": FORMAT}
+    if signatures := state.get("signatures"):
+        signatures["tensors"] = {name: signature(*sampled) for name, sampled in signatures["tensors"].items()}
+    for memory in state.get("memory", {}).values():
+        for sighting in memory["sightings"]:
+            if sighting[0] in ("waiting", "output", "statement", "birth"):
+                sighting[1] = fingerprint(sighting[1])
+    return state
+
+
 def parse(state: Mapping[str, Any]) -> Saved | None:
     """Check a state in full before any of it is used. Warns, and returns None, if it cannot be."""
     try:
-        if state["format"] != FORMAT:
-            _start_afresh(f"has format {state['format']!r}, and this version of the package reads format {FORMAT}")
+        if state["format"] not in (1, FORMAT):
+            _start_afresh(
+                f"has format {state['format']!r}, and this version of the package reads formats up to {FORMAT}"
+            )
             return None
+        state = with_sources(upgraded(state))
         sizes = {str(name): int(size) for name, size in zip(state["names"], state["sizes"], strict=True)}
         blank = Params()
         keys = _HISTORY | {name: name for name in _OPTIONAL if name in state["history"]}
@@ -125,8 +146,8 @@ def parse(state: Mapping[str, Any]) -> Saved | None:
         ]
         if signatures := state.get("signatures"):
             tensors = {
-                str(name): [int(n), str(kind), [*map(float, values)]]
-                for name, (n, kind, values) in signatures["tensors"].items()
+                str(name): [int(n), str(kind), [str(first), str(second)]]
+                for name, (n, kind, (first, second)) in signatures["tensors"].items()
             }
             signatures = {"tensors": tensors, "opening_rates": [*map(float, signatures["opening_rates"])]}
         first, latest = map(float, state["loss"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..core.memory import Memory, Sighting
+from ..core.naming import fingerprint
 from ..core.suspicion import Suspicion
 
 
@@ -22,7 +23,9 @@ class Waiting:
         """Note that it has been raised again. Returns how many steps ago it first was."""
         place = suspicion.cause.where.location
         line = (place.function, place.source) if place else None  # lines move when a script is edited
-        key = repr((suspicion.cause.kind, line, suspicion.confidence.name, suspicion.after, suspicion.names))
+        key = fingerprint(
+            repr((suspicion.cause.kind, line, suspicion.confidence.name, suspicion.after, suspicion.names))
+        )
         self._latest[key] = suspicion
         self._heard.add(key)
         return step - self._clocks.setdefault(key, Sighting(first=step)).first

@@ -50,7 +50,7 @@ class Results:
     def load(self, content: dict[str, Any]) -> None:
         if self._watcher is None:  # a callback may load a checkpoint mid-fit, to roll the weights back
             self._saved = state.parse(content)
-            self._state, self._findings = (content, self._saved.findings) if self._saved else ({}, [])
+            self._state, self._findings = (state.upgraded(content), self._saved.findings) if self._saved else ({}, [])
 
     @staticmethod
     def follow(everyone: Sequence[Results], watcher: Watcher, boundary: Boundary, *, resumed: bool, post: bool) -> None:

@@ -16,7 +16,7 @@ from ..core.options import Options
 from ..outputs.console import Console
 from ..outputs.loggers import CsvSink, LoggerSink
 from ..outputs.mlflow import MlflowSink
-from ..outputs.report_files import report_sinks
+from ..outputs.report_files import ReportFiles
 from ..outputs.scalars import is_summary
 from ..outputs.sink import Sink
 from ..outputs.status import Status
@@ -55,7 +55,7 @@ def sinks_for(trainer: pl.Trainer, options: Options) -> list[Sink]:
     sinks: list[Sink] = [CallbackMetrics(trainer)]
     if trainer.is_global_zero:
         if folder := report_folder(trainer, options):
-            sinks += report_sinks(options.report if isinstance(options.report, str) else folder)
+            sinks.append(ReportFiles(options.report if isinstance(options.report, str) else folder))
         for logger in _loggers(trainer):
             kind = next((kind for name, kind in _SINKS.items() if is_a(logger, name)), LoggerSink)
             sinks.append(kind(logger, options))

@@ -1,8 +1,8 @@
-"""A few values of each tensor, by which it can be recognised in another process and on another device."""
+"""A one-way digest of each tensor, by which it can be recognised in another process and on another device."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import has_storage, without_function_modes
+from ..core.naming import fingerprint
 from .blocks import at_least_float32
 from .readable import has_memory, is_ordinary
 from .transfer import to_host
 
 _VALUES = 8
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
-_SAME, _SAME_IN_ANOTHER_DTYPE = 1e-5, 2e-2
-"""Relative distances. Another device may compute a constant a little differently, and bfloat16 rounds by 0.4%."""
+_COARSE = ("torch.float16", "torch.bfloat16")
+_NEARLY_ZERO, _BINS_PER_E = 1e-3, 100
+"""Values are binned by about 1%, because another device may compute a constant a little differently."""
 
 Signature = list[Any]
-"""The number of values, the dtype, and the sampled values. It is plain data, as checkpoints hold it."""
+"""The number of values, the dtype, and two digests of a few values. It is plain data, as checkpoints hold it."""
 
 
 def signatures(tensors: Mapping[str, Any]) -> dict[str, Signature]:
@@ -28,13 +30,22 @@ def signatures(tensors: Mapping[str, Any]) -> dict[str, Signature]:
     with without_function_modes(), torch.no_grad():
         readable = {name: tensor for name, tensor in tensors.items() if _is_readable(tensor)}
         values = to_host([_sample(tensor) for tensor in readable.values()])[0].reshape(-1, _VALUES).tolist()
-        return {name: [t.numel(), str(t.dtype), row] for (name, t), row in zip(readable.items(), values, strict=True)}
+        return {
+            name: signature(t.numel(), str(t.dtype), row)
+            for (name, t), row in zip(readable.items(), values, strict=True)
+        }
+
+
+def signature(size: int, dtype: str, sample: Sequence[float]) -> Signature:
+    """A value at the edge of a bin may fall on either side, so there are two sets of bins, half a bin apart."""
+    scaled = np.arcsinh(np.nan_to_num(sample, posinf=0, neginf=0) / _NEARLY_ZERO) * _BINS_PER_E
+    return [size, dtype, [fingerprint(str(np.floor(scaled + shift).astype(int).tolist())) for shift in (0.25, 0.75)]]
 
 
 def are_alike(first: Signature, second: Signature) -> bool:
-    tolerance = _SAME if first[1] == second[1] else _SAME_IN_ANOTHER_DTYPE
-    ours, theirs = (np.nan_to_num(np.array(signature[2], float), posinf=0, neginf=0) for signature in (first, second))
-    return first[0] == second[0] and bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours))
+    if first[1] != second[1] and (first[1] in _COARSE or second[1] in _COARSE):
+        return bool(first[0] == second[0])  # rounding to 16 bits changes the digests, so they prove nothing
+    return first[0] == second[0] and any(ours == theirs for ours, theirs in zip(first[2], second[2], strict=True))
 
 
 def _is_readable(tensor: Any) -> bool:

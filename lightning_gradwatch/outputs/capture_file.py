@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..compat.modules import unwrapped
 from ..measure.readable import is_ordinary
-from .files import write_atomically
+from .files import Folder
 
 FORMAT = 1
 _MARK = "gradwatch_capture"
@@ -37,7 +37,7 @@ def capture_name(step: int, rank: int) -> str:
 def write_capture(
     folder: str, step: int, rank: int, content: dict[str, Any], model: nn.Module, sizes: Mapping[str, int] | None
 ) -> str:
-    """Returns the path. A sharded model has only its `sizes` saved, as no rank holds the weights."""
+    """Returns the file's name. A sharded model has only its `sizes` saved, as no rank holds the weights."""
     tensors = named_tensors(model) if sizes is None else {}
     content = {
         **content,
@@ -52,9 +52,7 @@ def write_capture(
         "trainable": [unwrapped(name) for name, param in model.named_parameters() if param.requires_grad],
         "in_eval_mode": [unwrapped(name) for name, module in model.named_modules() if not module.training],
     }
-    name = capture_name(step, rank)
-    write_atomically(folder, name, partial(torch.save, content))
-    return f"{folder}/{name}"
+    return Folder(folder).write_new(capture_name(step, rank), partial(torch.save, content))
 
 
 def read_capture(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import linecache
 import math
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -13,14 +12,12 @@ import numpy as np
 from ..core.naming import NameTree, figure, listing, spans_of
 from ..core.options import DEFAULT
 from ..core.statistics import STAT_NAMES
-from ..findings import Location
 from . import curves, json_report, picture
 from .status import Status
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_CONTEXT_LINES = 2
 _MOST_NAMES = 12
 
 
@@ -34,7 +31,6 @@ def render(status: Status) -> str:
         rows=_rows(status),
         parts=_parts(status),
         setup=_setup(status),
-        excerpt=_excerpt,
         figure=figure,
         default=DEFAULT,
     )
@@ -102,11 +98,3 @@ def _setup(status: Status) -> list[tuple[str, str]]:
         if name not in ("optimizers", "first_step"):
             rows.append((name.replace("_", " "), listing(value) or "none" if isinstance(value, list) else str(value)))
     return rows
-
-
-def _excerpt(place: Location) -> list[tuple[int, str]]:
-    """The lines around a place, or only its own line if the file has changed since."""
-    if linecache.getline(place.path, place.line).strip() != place.source or not place.source:
-        return [(place.line, place.source)]
-    numbers = range(max(1, place.line - _CONTEXT_LINES), place.line + _CONTEXT_LINES + 1)
-    return [(number, line.rstrip()) for number in numbers if (line := linecache.getline(place.path, number))]

@@ -27,6 +27,7 @@ def render(status: Status) -> str:
     content = {
         "schema_version": REPORT_SCHEMA,
         "package_version": __version__,
+        "run_id": status.run_id,
         "outcome": status.outcome,
         "interrupted": status.interrupted,
         "step": status.step,

@@ -30,6 +30,8 @@ _RECENT_ENOUGH = 0.8
 class Status:
     """All that an output may read."""
 
+    run_id: str
+    """Tells this fit's report from those of other runs in the same folder."""
     step: int
     watched_steps: int
     findings: list[Finding]

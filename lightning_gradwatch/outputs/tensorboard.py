@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +17,7 @@ _OWN_CHARTS = {
 }
 """In a shared chart all the lines of a run have one colour and no label, so each of these gets a titled one."""
 _LONGEST_TITLE = 40
+_LAYOUT_RUN = "gradwatch_layout"
 
 
 class TensorBoardSink(LoggerSink):
@@ -29,7 +31,9 @@ class TensorBoardSink(LoggerSink):
         charted = self._charted or []
         new = [key for key in values if key.startswith(tuple(_OWN_CHARTS)) and key not in charted]
         if new or self._charted is None:  # a layer may be unfrozen later
-            writer.add_custom_scalars(self._layout(status, [*charted, *new]))
+            # TensorBoard shows one layout for each run and merges those of all runs, so ours is a run of its own.
+            with type(writer)(os.path.join(self.logger.log_dir, _LAYOUT_RUN)) as layout_writer:
+                layout_writer.add_custom_scalars(self._layout(status, [*charted, *new]))
             if self._charted is None:
                 self.findings([], status)
             self._charted = [*charted, *new]

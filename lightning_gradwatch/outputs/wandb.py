@@ -1,20 +1,19 @@
-"""Adds a table, a summary, alerts, the picture and histograms to a W&B run.
-
-Everything goes through the logger's `log_metrics`. Passing a step to W&B itself would make it drop data.
-"""
+"""Adds a table, a summary, alerts, the picture and histograms to a W&B run."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from ..compat.loggers import wandb_key_and_axis
+from ..compat.loggers import wandb_axis, wandb_key
 from ..core.options import Options
 from ..findings import Finding, Severity
 from .loggers import LoggerSink
 from .scalars import is_summary
 from .status import Status
+from .wandb_rows import WandbRows
 
 _COLUMNS = ["severity", "check", "step", "resolved_at", "message", "location", "source", "cause", "help", "params"]
 _MOSTLY_ZERO = ("gradwatch/flags/", "gradwatch/nonfinite/", "gradwatch/epoch/nonfinite_steps")
@@ -32,6 +31,10 @@ class WandbSink(LoggerSink):
         self._alerts = 0
         self._is_hidden: dict[str, bool] = {}
 
+    @cached_property
+    def _rows(self) -> WandbRows:
+        return WandbRows(self.logger)
+
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
         import wandb
 
@@ -43,13 +46,14 @@ class WandbSink(LoggerSink):
         for key, value in {**values, **{key: n for key, n in extras.items() if isinstance(n, int)}}.items():
             if not is_summary(key) or (key.startswith(_MOSTLY_ZERO) and self._is_hidden.get(key, True)):
                 self._define(key, hidden=not (is_summary(key) and value))
-        super().scalars({**values, **extras}, status)
+        shown = {key: value for key, value in values.items() if is_summary(key) and not self._is_hidden.get(key)}
+        self._rows.add({**values, **extras}, status.step, in_summary=shown)
 
     def findings(self, news: Sequence[Finding], status: Status) -> None:
         import wandb
 
         table = wandb.Table(columns=[*_COLUMNS], data=[_row(finding) for finding in status.findings])
-        self.logger.log_metrics({"gradwatch/findings": table}, step=status.step)
+        self._rows.add_media("gradwatch/findings", table)
         self._summarise(status)
         for finding in news:
             if finding.severity is Severity.ERROR and self._alerts < _MOST_ALERTS:
@@ -63,7 +67,7 @@ class WandbSink(LoggerSink):
             from PIL import Image
 
             image = wandb.Image(Image.open(io.BytesIO(picture.png)), caption=status.verdict)
-            self.logger.log_metrics({"gradwatch/gradient_flow": image}, step=status.step)
+            self._rows.add_media("gradwatch/gradient_flow", image)
 
     def finish(self, status: Status) -> None:
         self._summarise(status)
@@ -77,7 +81,7 @@ class WandbSink(LoggerSink):
             self._is_hidden[key] = hidden
             return
         self._is_hidden[key] = hidden
-        name, axis = wandb_key_and_axis(self.logger, key)
+        name, axis = wandb_key(self.logger, key), wandb_axis(self.logger)
         if "*" in name:  # W&B would take it for a pattern
             return
         # For the summary, a dot leads into a nested dictionary unless it is escaped.

@@ -114,7 +114,7 @@ def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, gen
     except RuntimeError:  # a dtype that torch cannot fill
         return math.nan
     try:
-        with _NoRandomNumbers():
+        with _NoRandomNumbers():  # type: ignore[no-untyped-call]
             returned = func(*args, **kwargs)
     except Exception:  # values outside the operation's domain prove nothing
         return math.nan

@@ -1,4 +1,4 @@
-"""Keeps the batches of the current step for a finding, a capture and a replay, within a bound on the memory that this adds."""
+"""Keeps the batches of the current step for a finding, a capture and a replay, in bounded memory."""
 
 from __future__ import annotations
 
