@@ -151,7 +151,7 @@ class _Monitor(Callback):
     @_contained
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self is next(iter(_monitors(trainer)), None):
-            self._session = Session(trainer, self._results.boundary)
+            self._session = Session(trainer, self, self._results.boundary)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if session := self._session:

@@ -30,7 +30,7 @@ from .observe.run import Run
 from .outputs.console import Console
 from .outputs.report_files import ReportFiles
 from .outputs.sink import Sink
-from .trace.compiled import named_by
+from .trace.compiled import named_by, reaches_compiled_code
 
 
 class watch:
@@ -105,12 +105,13 @@ class _Loop(Driver):
         wrapped = without_fabric(given)
         model = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         topology = detect(wrapped)
-        callers = [*named_by(caller.f_code, caller.f_globals), *filter(callable, caller.f_locals.values())]
+        # Reading the caller's locals would pin them. The tracer notices compiled code that only they lead to.
+        compiles = reaches_compiled_code(named_by(caller.f_code, caller.f_globals))
         self._sharded = topology.shards is not None
         if topology.replicas or topology.shards:
             # The ranks agree when the first step ends. Its gradients are reduced, so by then all have got here.
             device = next((param.device for param in model.parameters()), torch.device("cpu"))
-            self.ranks = Ranks(device, topology.replicas)
+            self.ranks = Ranks(device, topology.replicas, may_skip_steps=topology.shards is None)
         self.listen_to_steps(in_compiled_code=True)  # the others count on this rank from here on
         leads = self.ranks is None or self.ranks.rank == 0
         sinks: list[Sink] = []
@@ -125,7 +126,7 @@ class _Loop(Driver):
             model,
             lambda: self._optimizers,
             batches=self._passes,
-            callers=callers,
+            calls_compiled_code=compiles,
             ranks=self.ranks,
             replicas=topology.replicas,
             shards=topology.shards,

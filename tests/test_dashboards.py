@@ -138,7 +138,7 @@ def test_wandb(tmp_path, monkeypatch):
 
 def test_the_name_and_axis_that_a_wandb_logger_uses():
     loggers = WandbLogger(offline=True, prefix="a"), WandbLogger(offline=True, sync_tensorboard=True)
-    assert [wandb_key_and_axis(logger, "key") for logger in loggers] == [
+    assert [(wandb_key(logger, "key"), wandb_axis(logger)) for logger in loggers] == [
         ("a-key", "trainer/global_step"),
         ("key", "global_step"),
     ]

@@ -31,10 +31,34 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
     )
 
 
+class CallWrapper:
+    """Runs code around each call of a module. Unlike a forward hook, it is in no pickle, copy or TorchScript of it."""
+
+    def __init__(self, module: nn.Module, before: Callable[[Any, Any], None], after: Callable[[Any], None]) -> None:
+        self._module, self._before, self._after = module, before, after
+        self.compiled = vars(module).get("_compiled_call_impl")
+        vars(module)["_compiled_call_impl"] = self  # where `Module.compile` puts its result
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._before(args, kwargs)
+        result = (self.compiled or self._module._call_impl)(*args, **kwargs)
+        self._after(result)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return {}.get, (None,)  # for a class whose own `__getstate__` keeps the attribute: it comes back as None
+
+    def remove(self) -> None:
+        if vars(self._module).get("_compiled_call_impl") is self:
+            vars(self._module)["_compiled_call_impl"] = self.compiled
+
+
 def is_compiled(value: Any) -> bool:
     if isinstance(value, nn.Module):
         marks = vars(value)
-        return "_orig_mod" in children_of(value) or bool(marks.get("_compiled_call_impl") or marks.get("_compiler_ctx"))
+        call = marks.get("_compiled_call_impl")
+        call = call.compiled if isinstance(call, CallWrapper) else call
+        return "_orig_mod" in children_of(value) or bool(call or marks.get("_compiler_ctx"))
     return uncompiled(value) is not None and not vars(value).get("_torchdynamo_disable")
 
 

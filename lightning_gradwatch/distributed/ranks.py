@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,7 +54,9 @@ class NotMeasured(Exception):
 class Ranks:
     """One rank's side of the protocol. Once it is not `together`, no method makes a collective."""
 
-    def __init__(self, device: torch.device, replicas: Replicas | None) -> None:
+    def __init__(self, device: torch.device, replicas: Replicas | None, *, may_skip_steps: bool = False) -> None:
+        """If a rank `may_skip_steps`, it may wait in DDP's next collective while the others wait for it here."""
+        self._may_skip_steps, self.has_ended = may_skip_steps, False
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.together = True
         self.terms: Agreement | None = None
@@ -192,9 +195,10 @@ class Ranks:
 
     def _header(self, *, quits: bool = False, takes_part: bool = False, length: int = 0) -> tuple[float, float, float]:
         """Returns how many ranks take part, and the sums of their lengths and squared lengths."""
-        own = np.array([quits, takes_part, length, length**2], np.float64)
-        total = self._collective(Collectives.total, own)
-        if total is None or total[0]:
+        step = self.step if self._may_skip_steps else 0
+        own = np.array([quits, takes_part, length, length**2, step, step**2], np.float64)
+        total = self._collective(partial(Collectives.total, patient=self.has_ended or not self._may_skip_steps), own)
+        if total is None or total[0] or total[4] ** 2 != self.size * total[5]:  # the last: their steps differ
             self.leave()
             return 0, 0, 0
         return total[1], total[2], total[3]
@@ -203,9 +207,12 @@ class Ranks:
         if not self.together:
             return None
         try:
-            self._collectives = self._collectives or Collectives(self._device, self._roll_call.own_store())
+            self._collectives = self._collectives or Collectives(
+                self._device, self._roll_call.own_store(), apart=self._may_skip_steps
+            )
             return call(self._collectives, *args)
         except RuntimeError as error:  # another rank has failed, and the run's own next collective will say so
             self.leave()
-            warn(f"GradWatch has lost touch with the other ranks, and goes on alone: {error}")
+            hint = " (if a rank leaves out an update, its weights differ from then on)" if self._may_skip_steps else ""
+            warn(f"GradWatch has lost touch with the other ranks{hint}, and goes on alone: {error}")
             return None

@@ -34,6 +34,13 @@ class ParamGroup(NamedTuple):
     base_lr: Any = None
 
 
+class GroupsOnly:
+    """Stands for an optimizer that the user may drop, without keeping its moments alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.kind, self.param_groups = type(optimizer), optimizer.param_groups
+
+
 class TensorSource:
     """For tensors that are whole in this process."""
 
@@ -48,7 +55,8 @@ class TensorSource:
         return param.numel()
 
     def groups(self, optimizer: Optimizer) -> list[ParamGroup]:
-        coupled = type(optimizer).__module__.startswith("torch.") and type(optimizer).__name__ in _COUPLE_THEIR_DECAY
+        kind = optimizer.kind if isinstance(optimizer, GroupsOnly) else type(optimizer)
+        coupled = kind.__module__.startswith("torch.") and kind.__name__ in _COUPLE_THEIR_DECAY
         return [
             ParamGroup(
                 *(group["params"], group.get("lr"), "initial_lr" in group, group.get("weight_decay", 0.0)),

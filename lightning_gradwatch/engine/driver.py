@@ -97,6 +97,7 @@ class Driver:
                 self.watcher.publisher.interrupted = is_signal
                 self.boundary.run(WHOLE, self.watcher.explain_failure)
             elif self.watcher and self.ranks:
+                self.ranks.has_ended = True
                 self.agree()
                 self._attend(1, lambda watcher: watcher.conclude())
             elif self.watcher:

@@ -142,6 +142,13 @@ class Watcher:
             self._paused_for_update = False
             self.resume_trace()
 
+    def ignore_update(self) -> None:
+        """An update takes place that is no part of the run, and that will be undone."""
+        if self._tracing:
+            self._tracing.close()
+        for reader in self.scene.optimizers.readers:
+            self._guarded(self.observer.update_failed, reader.optimizer)
+
     def registered(self, module: Any, name: str, value: Any) -> None:
         """Some module has been given a parameter or a submodule."""
         if not self.run.shards:

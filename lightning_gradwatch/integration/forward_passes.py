@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..compat.modules import CallWrapper
 from ..core.boundary import Boundary
 from ..core.record import BatchFacts
 from ..trace.calls import tensors_in
@@ -20,23 +20,6 @@ _MOST_PASSES = 32
 _AUTOCAST = {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 
 
-class _Hook:
-    """A hook that copies and pickles of the model leave behind."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = torch.compiler.disable(function)
-
-    def __call__(self, *args: Any) -> None:
-        self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (do_nothing,)
-
-
-def do_nothing(*args: Any) -> None:
-    """Stands for a hook in a copy of the model."""
-
-
 class ForwardPasses:
     """Holds references to the inputs of each call with a graph, and to the gradients of its results."""
 
@@ -45,14 +28,13 @@ class ForwardPasses:
         self._folder, self._boundary, self._precision = folder, boundary, "32-true"
         self._device = next((param.device for param in model.parameters()), torch.device("cpu"))
         self._random_state = random_state_reader(self._device)
-        self._handles = [
-            model.register_forward_pre_hook(_Hook(partial(boundary.run, _PART, self._starts)), with_kwargs=True),
-            model.register_forward_hook(_Hook(partial(boundary.run, _PART, self._ends))),
-        ]
+        starts, ends = (
+            torch.compiler.disable(partial(boundary.run, _PART, hook)) for hook in (self._starts, self._ends)
+        )
+        self._wrapper = CallWrapper(model, starts, ends)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._wrapper.remove()
         self.passes.clear()
 
     def facts(self) -> BatchFacts | None:
@@ -67,7 +49,7 @@ class ForwardPasses:
     def folder(self) -> str:
         return self._folder
 
-    def _starts(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _starts(self, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
             self.passes.append(
                 {"args": args, "kwargs": dict(kwargs), "random_state": self._random_state(), "gradients": {}}
@@ -75,7 +57,7 @@ class ForwardPasses:
             casts = torch.is_autocast_enabled(self._device.type)
             self._precision = _AUTOCAST[torch.get_autocast_dtype(self._device.type)] if casts else "32-true"
 
-    def _ends(self, model: nn.Module, args: Any, result: Any) -> None:
+    def _ends(self, result: Any) -> None:
         for position, tensor in enumerate(tensors_in(result) if torch.is_grad_enabled() and self.passes else ()):
             if tensor.grad_fn is not None:
                 tensor.register_hook(partial(self.passes[-1]["gradients"].__setitem__, position))

@@ -20,7 +20,7 @@ from ..distributed.topology import Topology, detect, in_process_group
 from ..engine.driver import Driver
 from ..engine.watcher import Watcher
 from ..observe.run import Run
-from ..trace.compiled import runs_compiled_code
+from ..trace.compiled import reaches_compiled_code, runs_compiled_code
 from .failing_step import TrainerBatches
 from .recipe import recipe_of
 from .replay.batches import KeptBatches
@@ -37,8 +37,9 @@ if TYPE_CHECKING:
 class Session(Driver):
     """Lives from the start of a fit to its end."""
 
-    def __init__(self, trainer: pl.Trainer, boundary: Boundary) -> None:
+    def __init__(self, trainer: pl.Trainer, callback: object, boundary: Boundary) -> None:
         super().__init__(boundary)
+        self._callback = callback
         self.exposed = False
         """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
         self._trainer, self._interrupted = trainer, type(trainer.state.status).INTERRUPTED
@@ -88,6 +89,13 @@ class Session(Driver):
             self.add_up_gradients(optimizer)
         elif self.watcher:
             self.watcher.before_clipping(optimizer)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        # A search for the rate or the batch size takes the callbacks off, trains, and puts the weights back.
+        if self._callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+            super().before_update(optimizer)
+        elif self.watcher and not self.detach_if_abandoned():
+            self.watcher.ignore_update()
 
     def batch_ends(self, outputs: Any, batch_idx: int) -> None:
         trainer = self._trainer
@@ -147,7 +155,7 @@ class Session(Driver):
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             replayer=replayer,
             batches=self._batches,
-            callers=[type(callback) for callback in trainer.callbacks],  # type: ignore[attr-defined]
+            calls_compiled_code=reaches_compiled_code(map(type, trainer.callbacks)),  # type: ignore[attr-defined]
             detach_if_abandoned=self.detach_if_abandoned,
             ranks=self.ranks,
             replicas=topology.replicas,
@@ -155,7 +163,10 @@ class Session(Driver):
             lacks_wrapper=topology.lacks_wrapper,
         )
         self._global_step = trainer.global_step
-        self.exposed = not run.automatic or runs_compiled_code(module, [*run.callers, *_step_functions(trainer)])
+        compiles = (
+            run.calls_compiled_code or runs_compiled_code(module) or reaches_compiled_code(_step_functions(trainer))
+        )
+        self.exposed = compiles or not run.automatic
         post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
         watcher = Watcher(run, options, sinks_for(trainer, options), self.boundary)
         self._keeps_last = bool(watcher.observer.tracing and watcher.observer.tracing.can_replay)

@@ -26,7 +26,7 @@ from .collectors.base import Collector, Fields
 from .collectors.grad_events import GradEventsCollector
 from .collectors.gradients import Gradients
 from .collectors.idle_units import IdleUnitsCollector
-from .collectors.modes import Modes, is_training
+from .collectors.modes import Modes
 from .collectors.outside_writes import OutsideWrites
 from .collectors.tracing import Tracing
 from .grad_reader import GradReader, Phase
@@ -79,7 +79,8 @@ class Observer:
 
     def before_backward(self, loss: Tensor) -> StepRecord | None:
         scene, state = self.scene, self.scene.state
-        state.loss = loss if state.loss is None else state.loss
+        if state.loss is None:
+            state.loss = loss.detach()  # its graph must not live on through the other batches of the step
         if self.tracing and (
             scene.step % _OUTLINE_INTERVAL == 0 or scene.plan.trace or scene.options.check_every_n_steps > 1
         ):
@@ -186,8 +187,8 @@ class Observer:
                 self.gradients.account_for_missed_step(reader)
             if reader.history.steps >= reader.history.alarm_at or reader.history.spike:
                 state.worth_judging = True
-        if self._modes and (flags := list(map(is_training, self._modes.sentinels))) != self._modes.flags:
-            self._modes.switched(flags)
+        if self._modes:
+            self._modes.look_for_a_switch()
         if scene.skipper:
             state.spoiled_buffers = scene.skipper.step_ends()
         state.loss, judged = None, state.worth_judging or scene.plan.review

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from torch.optim import Optimizer
 
 from ..core.arrays import Ints
 from ..core.param_history import ParamHistory
-from ..distributed.sources import TensorSource
+from ..distributed.sources import GroupsOnly, TensorSource
 from .grad_reader import GradReader, Phase
 from .param_registry import ParamRegistry
 
@@ -62,7 +63,7 @@ class OptimizerRegistry:
             if len(undeclared) >= _MOST_UNDECLARED + len(self._registry.params):
                 self.readers.remove(min(undeclared, key=lambda r: r.history.last_step))
             self.readers.append(reader)
-        reader.optimizer = optimizer
+        reader.optimizer = cast(Optimizer, GroupsOnly(optimizer))
         self.refresh()
         return reader
 

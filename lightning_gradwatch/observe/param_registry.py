@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -20,6 +23,8 @@ from .libraries import libraries_of
 
 _UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MOST_NEWBORN = 4096
+_NO_MODULE, _NO_TENSOR = nn.Module(), torch.empty(0, device="cpu")
+"""They stand for what has been deleted, until the next refresh."""
 
 
 class ParamRegistry:
@@ -38,9 +43,10 @@ class ParamRegistry:
         """Where parameters were made during the run, by id."""
         self.new_birthplace = False
         self._birthplaces: set[Where] = set()
-        self._homes: dict[int, tuple[nn.Module, str]] = {}
+        self._homes: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._rows: dict[int, tuple[tuple[str, ...], str]] = {}
-        self._modules: dict[int, nn.Module] = {}
+        self._modules: dict[int, weakref.ref[nn.Module]] = {}
+        """Weak, so that a module which the user deletes is freed."""
         self._registered_at: dict[int, Where] = {}
         self._frozen = frozen
         self._source = source
@@ -51,7 +57,8 @@ class ParamRegistry:
     def refresh(self) -> None:
         params, rows, replaced_at = self.params, self._rows, dict(self.params.replaced_at)
         found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
-        self._modules, self.newcomers = {}, []
+        self._modules.clear()
+        self.newcomers = []
         for name, tensor, module, key in self._walk():
             found.setdefault(id(tensor), (tensor, module, key, []))[3].append(name)
         vacant = {params.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
@@ -66,7 +73,7 @@ class ParamRegistry:
                 self.newcomers.append(slot)
                 if identity in self._registered_at:
                     replaced_at[slot] = self._registered_at[identity]
-            self.tensors[slot], self._homes[slot] = tensor, (module, key)
+            self.tensors[slot], self._homes[slot] = tensor, (weakref.ref(module), key)
             rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
             self.slots[identity] = slot
             self.slots_of_module.setdefault(id(module), []).append(slot)
@@ -80,8 +87,9 @@ class ParamRegistry:
         params.size[:] = [0 if tensor is None else self._source.size(tensor) for tensor in ready]
         params.ndim[:] = [0 if tensor is None else tensor.ndim for tensor in ready]
         params.fan_in[:] = [self._fan_in(slot, tensor) for slot, tensor in enumerate(ready)]
-        params.is_pruned[:] = [_is_pruned(module, key) for module, key in self._homes.values()]
-        params.is_buffer[:] = [key in buffers_of(module) for module, key in self._homes.values()]
+        homes = list(map(self._home, self._homes))
+        params.is_pruned[:] = [_is_pruned(module, key) for module, key in homes]
+        params.is_buffer[:] = [key in buffers_of(module) for module, key in homes]
         params.trainable[:] = [tensor is not None and tensor.requires_grad for tensor in self.tensors]
         params.trainable[:] &= ~params.is_buffer
         params.must_not_change[:] = [
@@ -93,7 +101,7 @@ class ParamRegistry:
 
     def verify(self) -> None:
         """Catch the changes that no registration hook announces."""
-        for slot, (tensor, (module, key)) in enumerate(zip(self.tensors, self._homes.values(), strict=True)):
+        for slot, (tensor, (module, key)) in enumerate(zip(self.tensors, map(self._home, self._homes), strict=True)):
             if key in buffers_of(module):
                 if tensor is not buffers_of(module)[key]:
                     self.outdated = True
@@ -118,7 +126,7 @@ class ParamRegistry:
 
     def has_units(self, slot: int) -> bool:
         """Whether each row of a parameter is known to be one output unit of a layer."""
-        module, key = self._homes[slot]
+        module, key = self._home(slot)
         return key == "weight" and isinstance(module, _UNIT_LAYERS)
 
     def all_names(self) -> list[str]:
@@ -139,6 +147,19 @@ class ParamRegistry:
             self.new_birthplace |= where not in self._birthplaces and where.location is not None
             self._birthplaces.add(where)
 
+    def _home(self, slot: int) -> tuple[nn.Module, str]:
+        reference, key = self._homes[slot]
+        module = reference()
+        return _NO_MODULE if module is None else module, key
+
+    def _deleted(self, module: int, reference: object) -> None:
+        """Let go of a module's weights at once, as the user may need the memory before the next step."""
+        self.outdated = True
+        for slot in self.slots_of_module.get(module, ()):
+            if not self.params.optimized[slot] and len(self.params.aliases[slot]) == 1:
+                self.slots.pop(id(self.tensors[slot]), None)
+                self.tensors[slot] = _NO_TENSOR
+
     def _is_unreadable(self, slot: int, tensor: Tensor | None) -> bool:
         if tensor is None or not self._source.is_local:
             return False
@@ -149,7 +170,7 @@ class ParamRegistry:
 
     def _walk(self) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
         for path, module in self.model.named_modules(remove_duplicate=False):
-            self._modules[id(module)] = module
+            self._modules[id(module)] = weakref.ref(module, partial(self._deleted, id(module)))
             prefix = f"{name}." if (name := unwrapped(path)) else ""
             for key, param in parameters_of(module).items():
                 if param is not None:

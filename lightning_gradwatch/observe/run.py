@@ -74,8 +74,8 @@ class Run:
     scaler: Any = None
     replayer: Replayer | None = None
     batches: Batches | None = None
-    callers: Sequence[Any] = ()
-    """Functions and classes outside the model that may call compiled code during a step."""
+    calls_compiled_code: bool = False
+    """The loop or a callback does, outside the model."""
     detach_if_abandoned: Callable[[], bool] = bool
     ranks: Ranks | None = None
     replicas: Replicas | None = None

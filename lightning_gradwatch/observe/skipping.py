@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from itertools import compress
 from typing import Any
 
@@ -38,7 +39,7 @@ class Skipper:
         self.steps = 0
         """How many have been skipped, in this fit and those that it resumes."""
         self._model, self._dropped = model, False
-        self._kept: list[tuple[str, nn.Module, str, Tensor | None]] = []
+        self._kept: list[tuple[str, weakref.ref[nn.Module], str, Tensor | None]] = []
 
     def drop(self, optimizer: Optimizer) -> None:
         """An optimizer passes over a parameter without a gradient: no moment, step count or decay changes."""
@@ -57,14 +58,14 @@ class Skipper:
         ]
         finite = np.isfinite(exact_norms([buffer for *_, buffer in places]))
         self._kept = [
-            (name, module, key, buffer.detach().clone() if buffer.numel() <= _LARGEST_KEPT else None)
+            (name, weakref.ref(module), key, buffer.detach().clone() if buffer.numel() <= _LARGEST_KEPT else None)
             for name, module, key, buffer in compress(places, finite)
         ]
 
     def step_ends(self) -> tuple[str, ...]:
         """Returns the names of the buffers that stay spoiled."""
         dropped, self._dropped = self._dropped, False
-        now = ((name, buffers_of(module).get(key), copy) for name, module, key, copy in self._kept)
+        now = ((name, getattr(module(), key, None), copy) for name, module, key, copy in self._kept)
         present: list[tuple[str, Any, Any]] = [entry for entry in now if _is_readable(entry[1])]
         bad = ~np.isfinite(exact_norms([buffer for _, buffer, _ in present])) if dropped else [False] * len(present)
         spoiled, copies, sources = [], [], []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -24,20 +26,18 @@ class Sweep:
         self.retarget(registry)
 
     def retarget(self, registry: ParamRegistry) -> None:
-        params, tensors = registry.params, registry.readable()
-        is_parameter = params.exists & ~params.is_buffer
-        self._tensors = [tensor for slot in np.flatnonzero(is_parameter) if (tensor := tensors[slot]) is not None]
-        loose = is_parameter & params.trainable & ~params.optimized
-        self._loose = [tensor for slot in np.flatnonzero(loose) if (tensor := tensors[slot]) is not None]
-        idle = (is_parameter & ~params.optimized) | (params.must_not_change & params.is_buffer)
-        self._idle_slots = np.array(
-            [slot for slot in np.flatnonzero(idle) if (t := tensors[slot]) is not None and not t.is_inference()],
-            np.int64,
-        )
-        self._idle = [tensors[slot] for slot in self._idle_slots]
+        # It keeps slots and no tensors, which would stay alive after their module was deleted.
+        self._tensor_in: Callable[[int], Any] = registry.tensors.__getitem__
+        params = registry.params
+        readable = np.array([tensor is not None for tensor in registry.readable()], bool)
+        is_parameter = readable & ~params.is_buffer
+        self._parameters = np.flatnonzero(is_parameter).tolist()
+        self._loose = np.flatnonzero(is_parameter & params.trainable & ~params.optimized).tolist()
+        idle = (is_parameter & ~params.optimized) | (readable & params.must_not_change & params.is_buffer)
+        self._idle = [slot for slot in np.flatnonzero(idle).tolist() if not self._tensor_in(slot).is_inference()]
         self.has_idle = bool(self._idle)
         self._flags = self._read_flags()
-        self._versions = list(map(version_of, self._idle))
+        self._versions = self._read_versions()
         self._known.add(hash(tuple(self._flags)))
 
     def flags_changed(self) -> tuple[bool, bool]:
@@ -52,12 +52,16 @@ class Sweep:
         return True, new
 
     def written(self) -> Ints | None:
-        versions = list(map(version_of, self._idle))
+        versions = self._read_versions()
         if versions == self._versions:
             return None
-        slots: Ints = self._idle_slots[np.array(versions) != self._versions]
+        slots: Ints = np.array(self._idle)[np.array(versions) != self._versions]
         self._versions = versions
         return slots
 
     def _read_flags(self) -> list[object]:
-        return [*map(_requires_grad, self._tensors), *map(type, map(grad_of, self._loose))]
+        loose_grads = map(grad_of, map(self._tensor_in, self._loose))
+        return [*map(_requires_grad, map(self._tensor_in, self._parameters)), *map(type, loose_grads)]
+
+    def _read_versions(self) -> list[int]:
+        return list(map(version_of, map(self._tensor_in, self._idle)))

@@ -18,14 +18,19 @@ _LONGEST_CONTAINER = 256
 """A longer one holds data. What this search misses, the tracer notices when it runs."""
 
 
-def runs_compiled_code(model: nn.Module, callers: Iterable[Any] = ()) -> bool:
+def runs_compiled_code(model: nn.Module) -> bool:
     """Look through the modules, their attributes, and all that the user's methods and functions refer to by name."""
     modules = list(model.modules())
-    waiting: list[Any] = [*callers, *{type(module) for module in modules}]
+    waiting: list[Any] = [*{type(module) for module in modules}]
     attributes = (value for module in modules for value in vars(module).values())
     # Most of what a module holds are empty tables of hooks.
     waiting += [value for value in attributes if callable(value) or (type(value) in (list, tuple, dict) and value)]
     waiting += [module for module in modules if is_compiled(module)]
+    return reaches_compiled_code(waiting)
+
+
+def reaches_compiled_code(values: Iterable[Any]) -> bool:
+    waiting = list(values)
     seen: dict[int, Any] = {}
     while waiting:
         value = waiting.pop()

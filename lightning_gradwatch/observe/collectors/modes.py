@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -48,18 +49,23 @@ class Modes(Collector):
 
     def model_changed(self, *, grew: bool) -> None:
         model = self.scene.run.model
-        self._sensitive = [module for module in model.modules() if _depends_on_mode(module)]
-        self.sentinels = [model, *self._sensitive[:: max(1, len(self._sensitive) // _MOST_SENTINELS)]]
-        self.flags = list(map(is_training, self.sentinels))
+        sensitive = [module for module in model.modules() if _depends_on_mode(module)]
+        self._sensitive = weakref.WeakValueDictionary(enumerate(sensitive))
+        self._sampled = list(map(weakref.ref, [model, *sensitive[:: max(1, len(sensitive) // _MOST_SENTINELS)]]))
+        self._flags = self._read_flags()
 
-    def switched(self, flags: list[bool]) -> None:
-        self.flags, self._switches = flags, self._switches + 1
-        if self._switches <= _MOST_SWITCHES:
-            self.scene.request(Need.AUDIT, self.scene.step + 1)
+    def look_for_a_switch(self) -> None:
+        if (flags := self._read_flags()) != self._flags:
+            self._flags, self._switches = flags, self._switches + 1
+            if self._switches <= _MOST_SWITCHES:
+                self.scene.request(Need.AUDIT, self.scene.step + 1)
+
+    def _read_flags(self) -> list[bool]:
+        return [getattr(module(), "training", True) for module in self._sampled]
 
     def before_update(self, reader: GradReader, norms: Floats) -> None:
         self._parts = self._parts or {}
-        if not all(map(is_training, (*self.sentinels, *self._sensitive))):
+        if not all(map(is_training, (self.scene.run.model, *self._sensitive.values()))):
             trained = set(reader.history.slots[norms > 0].tolist())
             self._parts.update((part.name, part) for part in self._in_eval_mode("", self.scene.run.model, trained))
 
@@ -88,7 +94,7 @@ class Modes(Collector):
             self.scene.boundary.fail("the tracer", look.error)
         # Dropout layers that are switched on one by one, under a model in eval mode, are on for a reason.
         by_hand = not self.scene.run.model.training and any(
-            m.training and "Dropout" in type(m).__name__ for m in self._sensitive
+            m.training and "Dropout" in type(m).__name__ for m in self._sensitive.values()
         )
         sampling = by_hand or min(trace.called.values(), default=0) >= _REPEATED_PASSES
         self._calls = tuple(dict.fromkeys(filter(None, (_in_train_mode(op, sampling) for op in trace.ops))))

@@ -160,7 +160,8 @@ class Tracing(Collector):
 
     @cached_property
     def _holds_compiled_code(self) -> bool:
-        return not self.scene.options.runs_eagerly and runs_compiled_code(self.scene.run.model, self.scene.run.callers)
+        run = self.scene.run
+        return not self.scene.options.runs_eagerly and (run.calls_compiled_code or runs_compiled_code(run.model))
 
     def _learns(self, slot: int) -> bool:
         return bool(self.scene.params.optimized[slot] and not self.scene.params.must_not_change[slot])

@@ -38,7 +38,9 @@ class UnregisteredSearch(Collector):
 
     def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
         super().__init__(scene, others)
-        self._candidates: dict[int, Tensor] = {}
+        self._candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._parameters: list[Tensor] = []
+        """One that `forward` makes would be gone by the end of the step. An input that requires a gradient may go."""
         self._handled: set[int] = set()
         self._earlier: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.optimized: set[int] = set()
@@ -53,6 +55,8 @@ class UnregisteredSearch(Collector):
         for leaf in found if self.scene.plan.trace else ():
             if id(leaf) not in self.scene.registry.slots:
                 self._candidates[id(leaf)] = leaf
+                if isinstance(leaf, nn.Parameter):
+                    self._parameters.append(leaf)
 
     def mark_handled(self, tensors: Iterable[Tensor]) -> None:
         self._handled.update(map(id, tensors))
@@ -101,5 +105,6 @@ class UnregisteredSearch(Collector):
             )
             unregistered.append(described)
         self._earlier = {id(t): (weakref.ref(t), checksum) for t, checksum in zip(found, checksums, strict=True)}
-        self._candidates, self._handled = {}, set()
+        self._candidates.clear()
+        self._parameters, self._handled = [], set()
         return unregistered
