@@ -126,17 +126,22 @@ def test_a_failure_at_each_entry_point_of_a_plain_loop():
     assert try_each(targets, run, with_plain_loop(lambda *args: contextlib.nullcontext())[0]) == ""
 
 
-def on_each_rank():
+PARTS = 4
+
+
+def on_each_rank(part):
     options = {"devices": 2, "strategy": "ddp_find_unused_parameters_true"}
     unwatched = with_trainer(L.Callback(), **options)
     targets = [injection.targets(run := TrainerRun(**options), others=OTHERS // 2, distributed=True)]
     dist.broadcast_object_list(targets, src=0)
-    return len(targets[0]), try_each(targets[0], run, unwatched, rank=dist.get_rank())
+    chosen = targets[0][part::PARTS]
+    return len(chosen), try_each(chosen, run, unwatched, rank=dist.get_rank())
 
 
-def test_a_failure_at_each_entry_point_on_one_rank_of_two():
-    for tried, wrong in on_two_ranks(on_each_rank, timeout=240):
-        assert (tried > 40, wrong) == (True, "")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_a_failure_at_each_entry_point_on_one_rank_of_two(part):
+    for tried, wrong in on_two_ranks(on_each_rank, part, timeout=240):
+        assert (tried > 40 // PARTS, wrong) == (True, "")
 
 
 @pytest.mark.parametrize("ignore", [(), "internal_error"])

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 
 import pytest
 import torch
@@ -198,3 +199,20 @@ def test_a_headline_fits_on_a_line(layers):
     assert len(finding.headline) <= 120
     assert "projection" in finding.headline
     assert len(finding.params) == 2 * layers
+
+
+def test_the_derivative_is_probed_without_the_global_generator():
+    """Putting its state back would repeat the numbers of a thread that draws meanwhile."""
+
+    class Signed(Net):
+        def forward(self, x):
+            return self.head(self.encoder(x).sign())
+
+    calls = set()
+    sys.setprofile(lambda frame, event, argument: calls.add(frame.f_code.co_name))
+    try:
+        finding = only_fault(fit(Signed(), steps=5))
+    finally:
+        sys.setprofile(None)
+    assert "sign" in finding.cause
+    assert calls & {"training_step", "set_rng_state", "manual_seed", "fork_rng"} == {"training_step"}

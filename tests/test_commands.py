@@ -394,3 +394,10 @@ def test_two_seeds_of_one_recipe_show_nothing(model):
     for seed in range(3):
         run(str(seed), model, seed, steps=20, max_epochs=10)
     assert differences("0", "1") == differences("1", "2") == differences("2", "0") == []
+
+
+def test_a_checkpoint_that_is_given_by_mistake_is_not_read():
+    with open("last.ckpt", "wb") as file:
+        file.truncate(200 << 20)
+    code, printed = gradwatch("show", "last.ckpt")
+    assert (code, "128 MB" in printed) == (2, True)

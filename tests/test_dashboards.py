@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
-from support import Cut, NanAt, fit
+from net import Net
+from support import Cut, Logging, NanAt, fit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_gradwatch import GradWatch, GradWatchError
+from lightning_gradwatch.compat.loggers import wandb_axis, wandb_key
 from lightning_gradwatch.measure.histograms import histograms
 
 ODD_NAME = "__init__ *a* <b>[0]``` $x_$"
@@ -97,12 +99,53 @@ def wandb_records(path):
             payload = b""
 
 
-def test_wandb(tmp_path, monkeypatch):
-    import wandb
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
+
+@pytest.fixture
+def wandb_logger(tmp_path, monkeypatch):
     for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
-    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    return WandbLogger(save_dir=tmp_path, offline=True)
+
+
+class ByEpoch(Net):
+    def on_train_epoch_end(self):
+        self.logger.experiment.log({"own": self.current_epoch}, step=self.current_epoch)
+
+
+class ByStep(Logging):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.logger.experiment.log({"own": self.global_step}, step=self.global_step)
+
+
+@pytest.mark.parametrize(("model", "own_rows"), [(ByEpoch, 3), (ByStep, 30)])
+def test_wandb_gets_all_rows_of_the_user_and_all_of_ours(model, own_rows, wandb_logger, tmp_path):
+    import wandb
+
+    try:
+        fit(model(), logger=wandb_logger, log_every_n_steps=5, steps=10, max_epochs=3)
+    finally:
+        wandb.teardown()
+    records = wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    rows = [values(record.history.item) for record in records if record.HasField("history")]
+    assert [row["own"] for row in rows if "own" in row] == list(range(own_rows))
+    assert sorted(row["trainer/global_step"] for row in rows if "gradwatch/grad_norm" in row) == [0, *range(4, 30, 5)]
+
+
+def test_tensorboard_keeps_the_layout_of_the_user():
+    logger = TensorBoardLogger(".")
+    logger.experiment.add_custom_scalars({"own": {"losses": ["Multiline", ["loss"]]}})
+    fit(Logging(), logger=logger)
+    layouts = events(logger).Tensors("custom_scalars__config__")
+    assert [Layout.FromString(event.tensor_proto.string_val[0]).category[0].title for event in layouts] == ["own"]
+
+
+def test_wandb(wandb_logger, tmp_path):
+    import wandb
+
+    logger = wandb_logger
     try:
         module = oddly_named()
         module.blocks = torch.nn.Sequential(torch.nn.Linear(1, 1))
@@ -111,10 +154,6 @@ def test_wandb(tmp_path, monkeypatch):
     finally:
         wandb.teardown()
     records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
-
-    def values(items):
-        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
-
     rows = [values(record.history.item) for record in records if record.HasField("history")]
     assert [row["trainer/global_step"] for row in rows if "loss" in row] == [9, 19, 29]
     assert [row["trainer/global_step"] for row in rows if "gradwatch/grad_norm" in row] == [9, 19, 29, 0]

@@ -10,6 +10,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LearningRateFinder
 from net import Net
 from support import QUIET, Cut, attachments, fit, only_fault, run_script, trainer_for
 
@@ -174,3 +175,21 @@ def test_nothing_stays_when_another_callback_fails_before_ours_hears_of_the_erro
         fit(Broken(), GradWatch(), Failing())
     next_use()
     assert attachments() == before
+
+
+def test_a_search_for_the_rate_between_epochs():
+    class SecondEpoch(LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    class Diverges(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    finder = SecondEpoch(max_lr=1e6, num_training_steps=30, early_stop_threshold=None, update_attr=False)
+    assert fit(Diverges(), None, finder, max_epochs=3).findings == []
+    assert not max(finder.optimal_lr.results["loss"]) < 1e6

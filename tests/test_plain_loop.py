@@ -1,12 +1,16 @@
+import pickle
+
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from faulty_models import BuiltInForward, InPlainDict, SoftmaxOverOne
 from net import Net
 from ranks import on_two_ranks
 from support import Cut, Unused, digest, faults, only_fault
 from test_healthy import ZeroGate
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradwatch import GradWatchError, watch
 
@@ -143,3 +147,29 @@ def test_bad_input():
         watch("model", [])
     with pytest.raises(ValueError, match="patience"):
         watch(model, torch.optim.Adam(model.parameters()), patience=0)
+
+
+def leaving_out_an_update():
+    dist.init_process_group("gloo")
+    model = DistributedDataParallel(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch(model, optimizer) as watched:
+        for step, (x, y) in enumerate(model.module.train_dataloader()):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            if (step, dist.get_rank()) != (7, 1):
+                optimizer.step()
+    return step, [finding.check for finding in faults(watched)]
+
+
+def test_a_rank_may_leave_out_an_update():
+    assert on_two_ranks(leaving_out_an_update) == [(39, [])] * 2
+
+
+def test_a_model_can_be_scripted_and_pickled_under_capture():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 1)), torch.randn(4, 8)
+    with watch(model, optimizer := torch.optim.Adam(model.parameters()), capture=True):
+        model(x).sum().backward()
+        optimizer.step()
+        assert torch.equal(torch.jit.script(model)(x), model(x))
+        assert b"gradwatch" not in pickle.dumps(model)

@@ -1,4 +1,4 @@
-"""What programs and stored files may rely on, as version 0.1.0 released it. Entries may be added, and never removed."""
+"""What programs and stored files may rely on, as it was released. Entries may be added, and never removed."""
 
 import dataclasses
 import inspect
@@ -9,11 +9,13 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from model import Troubled
+from model_0_2_0 import Root, Skipping
 from net import Net
 from support import MemoryLogger, fit, trainer_for
 
 import lightning_gradwatch as package
 from lightning_gradwatch import Finding, GradWatch
+from lightning_gradwatch.engine.redaction import redacted
 from lightning_gradwatch.testing import assert_trains
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -78,29 +80,59 @@ def test_logged_keys():
     assert {f"gradwatch/{key}" for key in keys} <= logger.keys()
 
 
-def test_a_checkpoint_of_format_1_opens_whole():
-    stored = torch.load(FIXTURES / "format_1_rich.ckpt", weights_only=True)["callbacks"]["GradWatch"]
-    findings = list(map(Finding.from_dict, stored["findings"]))
-    assert len({finding.check for finding in findings}) == 5
-
-    class Peeking(Troubled):
+def state_on_resuming(model, path, callback):
+    class Peeking(model):
         def on_train_start(self):
             self.state = callback.state_dict()
 
-    callback, module = GradWatch(patience=20), Peeking()
-    trainer_for(callback, steps=15, max_epochs=2).fit(module, ckpt_path=FIXTURES / "format_1_rich.ckpt")
+    trainer_for(callback, steps=15, max_epochs=2).fit(module := Peeking(), ckpt_path=path)
+    return module.state
+
+
+def test_a_checkpoint_of_0_1_0_opens_whole():
+    stored = torch.load(FIXTURES / "format_1_rich.ckpt", weights_only=True)["callbacks"]["GradWatch"]
+    findings = list(map(Finding.from_dict, stored["findings"]))
+    assert len({finding.check for finding in findings}) == 5
+    state = state_on_resuming(Troubled, FIXTURES / "format_1_rich.ckpt", callback := GradWatch(patience=20))
     for key in ("names", "sizes", "tracks", "loss"):
-        assert module.state[key] == stored[key]
-    assert json.dumps([module.state["history"][key] for key in stored["history"]]) == json.dumps(
+        assert state[key] == stored[key]
+    assert json.dumps([state["history"][key] for key in stored["history"]]) == json.dumps(
         list(stored["history"].values())
     )
-    for then, now in zip(stored["findings"], module.state["findings"], strict=True):
+    for then, now in zip(redacted(stored["findings"]), state["findings"], strict=True):
         assert {key: now[key] for key in then} == then
     # Nothing is repeated, and the vanishing gradient's streak goes on from the checkpoint.
     assert [dataclasses.replace(finding, resolved_at=None) for finding in callback.findings[: len(findings)]] == [
         dataclasses.replace(finding, resolved_at=None) for finding in findings
     ]
     assert [(finding.check, finding.step) for finding in callback.findings[len(findings) :]] == [("vanishing_grad", 19)]
+
+
+@pytest.mark.parametrize("offset", [0.25, 0.5])
+def test_a_checkpoint_of_0_2_0_opens_whole(offset):
+    stored = torch.load(path := FIXTURES / "0.2.0/last.ckpt", weights_only=True)["callbacks"]["GradWatch"]
+
+    class Offset(Skipping):
+        def __init__(self):
+            super().__init__(offset)
+
+    state = state_on_resuming(Offset, path, callback := GradWatch(skip_nonfinite=True))
+    for key in stored.keys() - {"format", "findings", "memory", "signatures"}:
+        assert json.dumps(state[key]) == json.dumps(stored[key]), key
+    assert (state["findings"], state["memory"].keys()) == (redacted(stored["findings"]), stored["memory"].keys())
+    earlier = [Finding.from_dict(item) for item in stored["findings"]]
+    assert [dataclasses.replace(finding, resolved_at=None) for finding in callback.findings[: len(earlier)]] == [
+        dataclasses.replace(finding, resolved_at=None) for finding in earlier
+    ]
+    assert any(finding.check == "resume_mismatch" for finding in callback.findings) == (offset != 0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"), [("capture_step8_rank0.pt", Skipping), ("capture_step3_rank0.pt", lambda: Root(4, 1))]
+)
+def test_a_capture_of_0_2_0_replays(name, make):
+    finding, *_ = package.replay(FIXTURES / "0.2.0" / name, make())
+    assert (finding.check, ".sqrt()" in finding.location.source) == ("nonfinite_grad", True)
 
 
 def shape(value):
@@ -110,9 +142,10 @@ def shape(value):
     return {path for item in value for path in shape(item)} if isinstance(value, list) else set()
 
 
-def test_a_report_of_schema_1_opens_and_no_field_has_gone():
-    stored = json.loads((FIXTURES / "report_1.json").read_text())
+@pytest.mark.parametrize(("name", "model"), [("report_1.json", Troubled), ("0.2.0/report.json", Skipping)])
+def test_a_report_of_schema_1_opens_and_no_field_has_gone(name, model):
+    stored = json.loads((FIXTURES / name).read_text())
     for item in stored["findings"]:
         assert item.items() <= Finding.from_dict(item).to_dict().items()
-    fit(Troubled(), GradWatch(report="."), steps=15)
+    fit(model(), GradWatch(report=".", skip_nonfinite=True), steps=15)
     assert shape(stored) <= shape(json.loads(Path("report.json").read_text()))

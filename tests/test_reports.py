@@ -6,7 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from lightning.pytorch.loggers import CSVLogger
-from support import Cut, MemoryLogger, NanAt, fit
+from support import Cut, MemoryLogger, NanAt, fit, run_script
 
 from lightning_gradwatch import Finding, GradWatch
 
@@ -71,3 +71,22 @@ def test_a_remote_folder_whose_name_looks_like_a_pattern():
     assert sorted(files.ls("/lr[0.1]/run*", detail=False)) == [
         f"/lr[0.1]/run*/report.{kind}" for kind in ("html", "json")
     ]
+
+
+def test_two_runs_at_once_in_one_folder():
+    class Outer(Cut):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 5:
+                run_script("from support import *\nfit(Unused(), GradWatch(report='both'), steps=3)")
+
+    fit(Outer(), GradWatch(report="both"), steps=9)
+    reports = [strict_json(path.read_text()) for path in Path("both").glob("*.json")]
+    assert sorted((report["step"], report["outcome"]) for report in reports) == [(2, "finished"), (8, "finished")]
+    assert sorted("encoder gets no" in path.read_text() for path in Path("both").glob("*.html")) == [False, True]
+
+
+def test_two_runs_in_turn_keep_their_captures():
+    causes = [str(fit(NanAt(3), GradWatch(report="both", capture=True), steps=5).findings[0]) for _ in range(2)]
+    names = ["capture_step3_rank0.pt", "capture_step3_rank0.1.pt"]
+    assert {path.name for path in Path("both").glob("*.pt")} == set(names)
+    assert all(name in cause for name, cause in zip(names, causes, strict=True))

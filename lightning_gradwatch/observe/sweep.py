@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -27,7 +26,8 @@ class Sweep:
 
     def retarget(self, registry: ParamRegistry) -> None:
         # It keeps slots and no tensors, which would stay alive after their module was deleted.
-        self._tensor_in: Callable[[int], Any] = registry.tensors.__getitem__
+        tensors: list[Any] = registry.tensors
+        self._tensor_in = tensors.__getitem__
         params = registry.params
         readable = np.array([tensor is not None for tensor in registry.readable()], bool)
         is_parameter = readable & ~params.is_buffer

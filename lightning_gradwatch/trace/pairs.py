@@ -75,7 +75,7 @@ class Pairs:
         self._samples = []
 
     def _sample_classes(self, pair: Pair, scores: Tensor, target: Tensor) -> None:
-        """The classes lie along the second axis, which is read whole for the rows that are sampled."""
+        """The classes lie along the second axis. The margin is that of the label over the classes that are sampled."""
         rows, *positions = _slices(scores.shape[:1] + scores.shape[2:])
         picked = scores[(rows, slice(None), *positions)]
         labels = (
@@ -84,9 +84,9 @@ class Pairs:
             else target[(rows, *positions)]
         )
         # Only the samples are converted: a float32 copy of all classes would take twice the memory of the logits.
-        mean = at_least_float32(picked.mean(1, keepdim=True))
         labelled = picked.gather(1, labels.long().clamp(0, scores.shape[1] - 1).unsqueeze(1))
-        columns = picked[:, :: -(-scores.shape[1] // _MOST_COLUMNS)]
+        columns = at_least_float32(picked[:, :: -(-scores.shape[1] // _MOST_COLUMNS)])
+        mean = columns.mean(1, keepdim=True)
         self._keep(pair, predicted=columns - mean, wanted=labels, margin=labelled - mean)
 
     def _keep(self, pair: Pair, **samples: Tensor) -> None:
