@@ -43,7 +43,7 @@ def between(change):
     ],
 )
 def test_a_nan_names_the_operand(term, says, remedy):
-    finding = only_fault(fit(with_term(term), steps=5))
+    finding = only_fault(fit(with_term(term), GradWatch(explain="replay"), steps=5))
     assert (finding.check, finding.step, finding.since) == ("nonfinite_grad", 3, 3)
     assert says in finding.cause
     assert remedy in finding.help
@@ -208,8 +208,10 @@ def test_the_derivative_is_probed_without_the_global_generator():
         def forward(self, x):
             return self.head(self.encoder(x).sign())
 
+        def on_train_start(self):
+            sys.setprofile(lambda frame, event, argument: calls.add(frame.f_code.co_name))
+
     calls = set()
-    sys.setprofile(lambda frame, event, argument: calls.add(frame.f_code.co_name))
     try:
         finding = only_fault(fit(Signed(), steps=5))
     finally:

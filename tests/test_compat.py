@@ -77,7 +77,7 @@ def test_modules():
     norm = nn.BatchNorm1d(2)
     norm.extra = 1
     assert set(modules.plain_attributes(norm)) >= {"extra", "running_mean"}
-    assert set(modules.REGISTRIES) <= set(vars(norm)) - set(modules.plain_attributes(norm))
+    assert not {"_parameters", "_buffers", "_modules"} & set(modules.plain_attributes(norm))
     assert (list(modules.parameters_of(norm)), len(modules.buffers_of(norm))) == (["weight", "bias"], 3)
     compiled = torch.compile(nn.Sequential(norm), backend="eager")
     assert [modules.unwrapped(name) for name, _ in compiled.named_parameters()] == ["0.weight", "0.bias"]

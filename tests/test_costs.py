@@ -50,7 +50,7 @@ def added_calls(model, epochs=1, monitor=GradWatch, **options):
     return [watched - plain for plain, watched in zip(*runs, strict=True)]
 
 
-ORDINARY = Counter({"_foreach_norm": 1, "stack": 1, "tolist": 1})
+ORDINARY = Counter({"detach": 1, "_foreach_norm": 1, "stack": 1, "tolist": 1})
 
 
 @pytest.mark.parametrize("layers", [1, 40])

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import wandb
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
 from net import Net
 from support import Cut, Logging, NanAt, fit
@@ -122,11 +123,10 @@ class ByStep(Logging):
 
 @pytest.mark.parametrize(("model", "own_rows"), [(ByEpoch, 3), (ByStep, 30)])
 def test_wandb_gets_all_rows_of_the_user_and_all_of_ours(model, own_rows, wandb_logger, tmp_path):
-    import wandb
-
     try:
         fit(model(), logger=wandb_logger, log_every_n_steps=5, steps=10, max_epochs=3)
     finally:
+        wandb.finish()
         wandb.teardown()
     records = wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
     rows = [values(record.history.item) for record in records if record.HasField("history")]
@@ -143,8 +143,6 @@ def test_tensorboard_keeps_the_layout_of_the_user():
 
 
 def test_wandb(wandb_logger, tmp_path):
-    import wandb
-
     logger = wandb_logger
     try:
         module = oddly_named()
@@ -152,6 +150,7 @@ def test_wandb(wandb_logger, tmp_path):
         fit(module, GradWatch(histograms=True), logger=logger, log_every_n_steps=10)
         summary = set(logger.experiment.summary.keys())
     finally:
+        wandb.finish()
         wandb.teardown()
     records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
     rows = [values(record.history.item) for record in records if record.HasField("history")]

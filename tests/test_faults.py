@@ -17,7 +17,7 @@ def test_fault_is_explained(model, check, subject, says, onset, options, snapsho
     trainer_for(**options).fit(plain := model())
     unwatched = digest(plain)
     torch.manual_seed(0)
-    watch = fit(watched := model(), **options)
+    watch = fit(watched := model(), GradWatch(explain="replay" if check == "nonfinite_grad" else True), **options)
 
     assert digest(watched) == unwatched
     check_snapshot(watch, snapshot)

@@ -33,7 +33,7 @@ def test_a_checkpoint_loads_without_this_package():
     code = "import sys, torch; sys.modules['lightning_gradwatch'] = None;"
     code += "print(torch.load('saved.ckpt', weights_only=True))"
     assert (
-        "'format': 1" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        "'format': 2" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )
 
 
@@ -71,7 +71,7 @@ def test_a_checkpoint_of_format_1():
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        ({"format": 2}, "has format 2"),
+        ({"format": 3}, "has format 3"),
         ({"sizes": [1, 2, 3, 4]}, "different model"),
         ({"history": {"steps": [1]}}, "damaged"),
         ({"findings": [{"check": None}]}, "damaged"),

@@ -89,7 +89,7 @@ def test_the_finding_names_the_first_layer_that_is_hit_and_the_ways_to_the_line(
     assert finding.location is None
     assert 'explain="replay"' in finding.help
     assert "capture=True" in finding.help
-    assert "the last layer, `head`, is hit already" in only_fault(fit(NanAt(5), steps=6)).cause
+    assert "it reaches even the last layer, `head`" in only_fault(fit(NanAt(5), steps=6)).cause
 
 
 @pytest.mark.parametrize("explain", [None, "always"])

@@ -25,7 +25,7 @@ from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, 
         ({"log_every_n_steps": -1}, ValueError, "log_every_n_steps.*-1"),
         ({"check_every_n_steps": True}, TypeError, "check_every_n_steps.*True"),
         ({"detail": "all"}, ValueError, "'total', 'layer', 'parameter', got 'all'"),
-        ({"explain": 1}, TypeError, "True, False, 'always', got 1"),
+        ({"explain": 1}, TypeError, "True, False, .*'always'.*, got 1"),
         ({"histograms": "yes"}, TypeError, "histograms"),
         ({"report": 3}, TypeError, "report"),
     ],
@@ -138,6 +138,6 @@ def test_the_other_lightning_package():
         def configure_optimizers(self):
             return self.inner.configure_optimizers()
 
-    watch, module = GradWatch(), Other()
+    watch, module = GradWatch(explain="replay"), Other()
     pytorch_lightning.Trainer(callbacks=watch, max_steps=8, **QUIET).fit(module, module.inner.train_dataloader())
     assert ".sqrt()" in only_fault(watch).location.source

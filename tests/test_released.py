@@ -117,8 +117,9 @@ def test_a_checkpoint_of_0_2_0_opens_whole(offset):
             super().__init__(offset)
 
     state = state_on_resuming(Offset, path, callback := GradWatch(skip_nonfinite=True))
-    for key in stored.keys() - {"format", "findings", "memory", "signatures"}:
+    for key in stored.keys() - {"format", "step", "watched_steps", "findings", "memory", "signatures"}:
         assert json.dumps(state[key]) == json.dumps(stored[key]), key
+    assert (state["step"], state["watched_steps"]) == (stored["step"] + 1, stored["watched_steps"] + 1)  # one has begun
     assert (state["findings"], state["memory"].keys()) == (redacted(stored["findings"]), stored["memory"].keys())
     earlier = [Finding.from_dict(item) for item in stored["findings"]]
     assert [dataclasses.replace(finding, resolved_at=None) for finding in callback.findings[: len(earlier)]] == [

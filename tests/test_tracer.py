@@ -236,17 +236,17 @@ def test_a_large_tensor_that_the_step_barely_touches_is_sampled(touch):
 def test_one_nan_in_a_large_batch_is_still_traced_to_the_data(step):
     class Pooled(Net):
         def training_step(self, batch):
-            wide = self.wide.view(16, 8, -1).transpose(1, 2)
+            wide = batch[2].view(16, 8, -1).transpose(1, 2)
             return super().training_step([wide.mean(1), batch[1]])
 
         def on_before_batch_transfer(self, batch, dataloader_idx):
-            self.wide = torch.from_numpy(np.ones(1 << 20, np.float32))
-            self.wide.numpy()[12_345] = np.nan if self.global_step == step else 1
-            return [*batch, self.wide]
+            wide = torch.from_numpy(np.ones(1 << 20, np.float32))
+            wide.numpy()[12_345] = np.nan if self.global_step == step else 1
+            return [*batch, wide]
 
-    finding = only_fault(fit(Pooled(), steps=7))
+    finding = only_fault(fit(Pooled(), GradWatch(explain="replay"), steps=7))
     assert "data" in finding.cause
-    assert "self.wide.view" in finding.location.source or "wide.mean" in finding.location.source
+    assert "batch[2].view" in finding.location.source or "wide.mean" in finding.location.source
 
 
 def test_memory_that_has_been_freed_is_not_read():
@@ -416,5 +416,5 @@ def test_a_nan_from_code_that_cannot_be_traced_is_not_blamed_on_the_next_line(st
             hidden = torch.vmap(torch.log)(self.encoder(x).abs() * (-1 if self.global_step == step else 1))
             return self.head(hidden.square())
 
-    finding = only_fault(fit(Mapped(), steps=7))
+    finding = only_fault(fit(Mapped(), GradWatch(explain="replay"), steps=7))
     assert (finding.location, "first seen at `square`" in finding.cause) == (None, True)

@@ -158,7 +158,7 @@ def _layers_hit(params: Params, bad: Mask) -> str:
     later = (owner(params.names[slot]) for slot in np.flatnonzero(params.learning & params.had_any) if slot > last)
     spared = next((name for name in later if name != layer), None)
     if spared is None:
-        return f"; going back from the loss, the last layer, `{layer or params.names[last]}`, is hit already"
+        return f"; it reaches even the last layer, `{layer or params.names[last]}`"
     return f"; going back from the loss, `{spared}` is still finite and `{layer or params.names[last]}` is hit first"
 
 
@@ -195,9 +195,12 @@ def _cause(record: StepRecord, event: NonFinite) -> Cause:
     origin = first_nonfinite(trace, np.flatnonzero(event.params).tolist()) if trace else None
     if trace is None or origin is None:
         hint = event.untraced_because or 'the trace did not show it; `GradWatch(explain="always")` may give the line'
-        cause = Cause(
-            "gradient", f"this batch made a value that is not finite{_layers_hit(record.params, event.params)}", hint
-        )
+        layers = _layers_hit(record.params, event.params)
+        if event.batch and event.batch.bad_field:
+            return Cause(
+                "gradient", f"the data is not finite{layers}", f"clean the data, or mask it before use; {hint}"
+            )
+        cause = Cause("gradient", f"this batch made a value that is not finite{layers}", hint)
         return replace(with_reason(cause, diverged), follows=("exploding_grad",)) if diverged else cause
     cause = _of_origin(trace, origin, record.params.names)
     if origin.stage is Stage.INPUT:
