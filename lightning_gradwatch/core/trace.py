@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import IntFlag, auto
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from .arrays import Floats
@@ -30,8 +31,8 @@ class Source(IntFlag):
     BOUND = auto()
 
 
-@dataclass(slots=True)
-class ValueRange:
+# A trace has tens of thousands of these four kinds. They form no cycles, so the garbage collector need not scan them.
+class ValueRange(msgspec.Struct, gc=False):
     """The range of a tensor's values and the share that is not zero."""
 
     low: float = 0.0
@@ -62,8 +63,7 @@ class ValueRange:
         return self.known and self.low == self.high == 0
 
 
-@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes three times as long to make
-class Operand:
+class Operand(msgspec.Struct, frozen=True, gc=False):
     """Stands for a tensor argument of a recorded call."""
 
     op: int
@@ -71,8 +71,7 @@ class Operand:
     dtype: Any
 
 
-@dataclass(slots=True)
-class Op:
+class Op(msgspec.Struct, gc=False):
     """A call to torch and its result."""
 
     name: str
@@ -97,7 +96,7 @@ class Op:
     """Where the custom autograd Function that ran it was applied."""
     slot: int = -1
     shape: tuple[int, ...] = ()
-    value_range: ValueRange = field(default_factory=ValueRange)
+    value_range: ValueRange = msgspec.field(default_factory=ValueRange)
     numbers: tuple[float, ...] = ()
     """The Python numbers among its arguments, or the one that it exported."""
     sources: int = 0
@@ -147,18 +146,17 @@ class Pair:
     """For classes: how far the score of the right one lies above the mean score."""
 
 
-@dataclass(slots=True)
-class Node:
+class Node(msgspec.Struct, gc=False):
     """A node of the autograd graph and the gradients that passed through it."""
 
     name: str
     op: int = -1
     slot: int = -1
     """The parameter, if the node is a leaf."""
-    got: ValueRange = field(default_factory=ValueRange)
-    edges: list[tuple[int, ValueRange]] = field(default_factory=list)
+    got: ValueRange = msgspec.field(default_factory=ValueRange)
+    edges: tuple[tuple[int, ValueRange], ...] = ()
     """The nodes that it feeds, with what it sent to each. Unknown means that it sent None."""
-    senders: list[tuple[int, ValueRange]] = field(default_factory=list)
+    senders: tuple[tuple[int, ValueRange], ...] = ()
 
 
 @dataclass(eq=False)

@@ -33,9 +33,11 @@ class BackwardRecorder:
         """Returns the leaves of the graph that are not watched."""
         backward, position = self._pass, {node: index for index, node in enumerate(graph)}
         backward.nodes = nodes = [Node(node.name()) for node in graph]
-        others = []
+        others, has_run = [], self._has_run  # one bound method serves all hooks
+        senders: dict[int, list[tuple[int, ValueRange]]] = {}
         for index, (node, edges) in enumerate(graph.items()):
             record = nodes[index]
+            record.senders = tuple(senders.pop(index, ()))  # a node comes after all that send to it
             if not edges and (leaf := leaf_of(node)) is not None:
                 record.slot = self._flow.slot_of(leaf)
                 if record.slot >= 0:
@@ -43,14 +45,12 @@ class BackwardRecorder:
                 else:
                     others.append(leaf)
                 continue
-            record.op, sent_at = self._flow.op_of_node(node), []
-            for at, (child, _) in enumerate(edges):
-                if child is not None:
-                    target, value_range = position[child], ValueRange()
-                    record.edges.append((target, value_range))
-                    nodes[target].senders.append((index, value_range))
-                    sent_at.append(at)
-            self._handles.append(node.register_hook(partial(self._has_run, index, tuple(sent_at))))
+            record.op = self._flow.op_of_node(node)
+            sent_at = tuple([at for at, (child, _) in enumerate(edges) if child is not None])
+            record.edges = tuple([(position[edges[at][0]], ValueRange()) for at in sent_at])
+            for target, value_range in record.edges:
+                senders.setdefault(target, []).append((index, value_range))
+            self._handles.append(node.register_hook(partial(has_run, index, sent_at)))
         return others
 
     def detach(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ def _small_call(op: Op) -> tuple[Callable[..., Any], Any, Any] | None:
     longest = max(2, int(_LARGEST_OPERAND ** (1 / max(map(len, shapes)))))
 
     def shrink(operand: Operand) -> Operand:
-        return replace(operand, shape=tuple(min(size, longest) for size in operand.shape))
+        return Operand(operand.op, tuple(min(size, longest) for size in operand.shape), operand.dtype)
 
     return func, map_leaves(args, Operand, shrink), map_leaves(kwargs, Operand, shrink)
 

@@ -34,8 +34,9 @@ class _Extremes:
     """The minimum, maximum and count of nonzero values of tensors that have one dtype and device. Each has a row."""
 
     def __init__(self) -> None:
-        self.ranges: list[tuple[ValueRange, int]] = []
-        """What to fill in, and from which row. Several ranges may share one."""
+        self.ranges: list[ValueRange] = []
+        self.rows: list[int] = []
+        """The row from which each range is filled in. Pairs would give the garbage collector an object for each."""
         self._sizes: list[int] = []
         """For each row, the size of its tensor if the values that are not zero were counted, and otherwise 0."""
         self._extremes: list[Tensor] = []
@@ -49,7 +50,8 @@ class _Extremes:
             self._counts.append(torch.count_nonzero(values))
         if len(self._extremes) >= _MOST_SCALARS:
             self._stack()
-        self.ranges.append((value_range, row := len(self._sizes)))
+        self.ranges.append(value_range)
+        self.rows.append(row := len(self._sizes))
         self._sizes.append(values.numel() if count else 0)
         return row
 
@@ -68,7 +70,7 @@ class _Extremes:
         sizes, shares = np.array(self._sizes), np.ones(len(self._sizes))
         shares[sizes > 0] = counts / sizes[sizes > 0]
         (lows, highs), filled = extremes.astype(np.float64).reshape(-1, 2).T.tolist(), shares.tolist()
-        for found, row in self.ranges:
+        for found, row in zip(self.ranges, self.rows, strict=True):
             if not found.known:
                 found.low, found.high, found.filled, found.known = lows[row], highs[row], filled[row], True
                 continue
@@ -121,7 +123,8 @@ class ValueRanges:
     def reuse(self, value_range: ValueRange, measurement: Measurement) -> None:
         """For a tensor that has the same values as one that has been measured."""
         group, row = measurement
-        group.ranges.append((value_range, row))
+        group.ranges.append(value_range)
+        group.rows.append(row)
 
     def fetch(self) -> None:
         spreads = self._spreads or []
