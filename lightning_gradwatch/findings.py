@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any
 
+import msgspec
+
 # Control characters other than the tab, line separators, overrides of the writing direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
@@ -124,27 +126,13 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain data, as `report.json` and checkpoints hold them."""
-        fields = asdict(self, dict_factory=lambda items: dict(item for item in items if item != ("cell", "")))
+        fields = asdict(self)
         return {**fields, "severity": self.severity.value, "params": [*self.params], "accept": [*self.accept]}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Finding:
         """The inverse of `to_dict`."""
-        places = {key: Location(**data[key]) if data[key] else None for key in ("location", "user_location")}
-        return cls(
-            check=str(data["check"]),
-            severity=Severity(data["severity"]),
-            params=tuple(data["params"]),
-            step=int(data["step"]),
-            message=str(data["message"]),
-            cause=str(data["cause"]),
-            help=str(data["help"]),
-            location=places["location"],
-            user_location=places["user_location"],
-            resolved_at=None if data["resolved_at"] is None else int(data["resolved_at"]),
-            accept=tuple(data["accept"]),
-            since=None if data.get("since") is None else int(data["since"]),
-        )
+        return msgspec.convert(data, cls)
 
 
 class Findings(list[Finding]):

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .callbacks import GradWatch, TrialGradWatch
-from .checks import CHECKS
+from .callbacks import TrialGradWatch
 from .checks.not_observed import NOTHING_CHECKED
 from .compat import dynamo
 from .compat import trainer as compat
@@ -39,15 +38,13 @@ def assert_trains(
 ) -> list[Finding]:
     """Fit a copy of `module` for some steps, and raise `AssertionError` if an error or a warning is open at the end.
 
-    A warning on the rate, the loss, the mode or a resume fails it only if it cannot be deliberate practice.
-
     Args:
         module: It is left as it is, and no file is written. Compiled code runs uncompiled, and a step
             with a NaN runs twice, to find the line.
         dataloader: Or a LightningDataModule, or None for the module's own. A short one is gone through again.
         steps: With fewer than 20, only proven faults and parameters that never had a gradient count.
         trainer_options: Further arguments for the Trainer, such as `precision`.
-        options: Those of `GradWatch`. `strict="warning"` fails on every warning; `True` or check names narrow it.
+        options: Those of `GradWatch`. `strict=True` fails on errors only, and check names on those checks.
 
     Returns:
         The findings that did not fail the test.
@@ -76,8 +73,7 @@ def assert_trains(
             package_of(module).Trainer(**settings).fit(eager_copy(module), dataloader)
         except RuntimeError as error:
             crash = error  # such as torch's own, for a loss without a graph
-    spared = _may_be_meant(watch) if strict is None else []
-    still_open = (finding for finding in watch.findings if finding.resolved_at is None and finding not in spared)
+    still_open = (finding for finding in watch.findings if finding.resolved_at is None)
     if faults := worst_first(filter(fails, still_open)):
         raise AssertionError(f"{type(module).__name__} does not train:\n\n" + "\n\n".join(map(str, faults))) from crash
     if crash:
@@ -87,12 +83,6 @@ def assert_trains(
     if not stop.steps_seen or any(finding.message == NOTHING_CHECKED for finding in watch.findings):
         raise AssertionError(f"{type(module).__name__} does not train: no optimizer step and no gradient was seen")
     return watch.findings
-
-
-def _may_be_meant(watch: GradWatch) -> list[Finding]:
-    never_meant = {check.name: check.never_meant for check in CHECKS if check.never_meant is not None}
-    entries = [entry for entry in watch._results.state().get("findings", ()) if entry["check"] in never_meant]
-    return [Finding.from_dict(entry) for entry in entries if entry["kind"] not in never_meant[entry["check"]]]
 
 
 class _Stop(Callback):

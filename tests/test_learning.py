@@ -139,15 +139,13 @@ def test_a_warm_up_from_a_tiny_rate_is_not_blamed():
     assert assert_trains(Tuned(make), strict="warning") == []
 
 
-def test_assert_trains_fails_only_on_what_cannot_be_meant():
+def test_assert_trains_fails_on_any_open_warning():
     with pytest.raises(AssertionError, match="update_size"):
         assert_trains(Tuned(lambda p: torch.optim.Adam(p, lr=1e-7)))
-    with pytest.raises(AssertionError, match="wrong sign"):
-        assert_trains(Scoring(MISUSES["negated"][0]), steps=3)
     squashed = Scoring(MISUSES["softmax twice"][0])
-    assert [finding.check for finding in assert_trains(squashed, steps=3)] == ["loss_misuse"]
     with pytest.raises(AssertionError, match="loss_misuse"):
-        assert_trains(squashed, steps=3, strict="warning")
+        assert_trains(squashed, steps=3)
+    assert [finding.check for finding in assert_trains(squashed, steps=3, strict=True)] == ["loss_misuse"]
 
 
 def test_the_checks_work_in_a_plain_loop():

@@ -1,64 +1,75 @@
 """The ledger on hand-made records and suspicions, with no model and no tensors."""
 
 import dataclasses
-import json
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from lightning_gradwatch import Location, Severity
+from lightning_gradwatch.checks import CHECKS
 from lightning_gradwatch.checks.base import Check
 from lightning_gradwatch.core.arrays import NO_SLOTS
 from lightning_gradwatch.core.facts import Fact, Job
+from lightning_gradwatch.core.memory import Memory
 from lightning_gradwatch.core.params import Params
 from lightning_gradwatch.core.record import StepRecord
-from lightning_gradwatch.core.suspicion import UNTIL_THE_END, Cause, Confidence, Need, Suspicion, Verdict
+from lightning_gradwatch.core.suspicion import (
+    ON_TWO_TRACES,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Request,
+    Suspicion,
+)
+from lightning_gradwatch.core.trace import Trace
 from lightning_gradwatch.core.where import Where
+from lightning_gradwatch.engine.entry import State
 from lightning_gradwatch.engine.ledger import Ledger
 from lightning_gradwatch.engine.options import parse_options
 from lightning_gradwatch.engine.planner import Planner
-from lightning_gradwatch.engine.saved_memory import dump_memory, parse_memory, restore_memory
+from lightning_gradwatch.engine.precedence import EXPLAINS
 
 LINE = Where(*[Location("model.py", 7, "forward", "x.detach()")] * 2)
 CAUSE = Cause("cut", "it is cut", "mend it", LINE)
-PENDING, HARMLESS, UNPROVEN, PROVEN = Confidence
+EXCUSED, HARMLESS, UNPROVEN, PROVEN = Confidence
 
 
 class Scripted(Check):
     name, severity, job = "no_grad", Severity.ERROR, Job.HEALTH
     uses = frozenset({Fact.TRACE})
-    healthy, looks = (), True
+    healthy, looks = (), False
 
     def inspect(self, record):
         return ()
 
-    def recovered(self, record, kind):
-        return record.params.mask(list(self.healthy))
-
-    def would_have_seen(self, record):
-        return self.looks
+    def rules_out(self, record, kind):
+        return record.params.mask(list(self.healthy)) if self.healthy else self.looks
 
 
 class Bench:
-    def __init__(self, **options):
+    def __init__(self, *others, **options):
         self.params = Params()
         self.params.rename([["a.weight"], ["a.bias"], ["b.weight"]], ["float32"] * 3, {})
         self.params.exists[:], self.params.size[:] = True, 10
         options = parse_options(Job, **options)
         self.planner = Planner(options, 0, 1000, fixed=False)
-        self.ledger = Ledger(options, self.params, self.planner)
-        self.check = self.ledger.enable(Scripted)
-        self.ledger.follow_names()
+        kinds = (Scripted, *(type("Other", (Scripted,), {"name": name}) for name in others))
+        checks = [kind(Memory(self.params, 100)) for kind in kinds]
+        self.check = checks[0]
+        self.ledger = Ledger(checks, options, self.params, self.planner)
 
-    def hear(self, step, *suspicions, final=False):
-        self.ledger.hear(self.check, StepRecord(step, self.params.copy(), batches=step + 1, final=final), suspicions)
+    def hear(self, step, *suspicions, check="no_grad", **fields):
+        record = StepRecord(step, self.params.copy(), batches=step + 1, **fields)
+        self.ledger.update(self.ledger.checks[check], record, suspicions)
         return [(str(f.severity), f.step, f.params, f.resolved_at) for f in self.ledger.findings]
 
 
-def about(slots, confidence, lasted=None, **more):
+def about(slots, confidence, lasted=None, cause=CAUSE, **more):
     lasted = None if lasted is None else np.array(lasted)
-    return Suspicion(np.array(slots, np.int64), confidence, "{subject} {is|are} cut", CAUSE, lasted, **more)
+    return Suspicion(np.array(slots, np.int64), confidence, "{subject} {is|are} cut", cause, lasted=lasted, **more)
 
 
 def test_one_cause_is_one_finding_however_often_and_widely_it_is_raised():
@@ -78,19 +89,20 @@ def test_each_parameter_runs_out_of_patience_by_its_own_count():
 
 @pytest.mark.parametrize(("lasted", "never_any", "fails"), [(20, False, True), (19, False, False), (2, True, True)])
 def test_the_end_of_a_fit_cuts_patience_short(lasted, never_any, fails):
-    found = Bench().hear(50, about([0], UNPROVEN, [lasted], never_any=never_any), final=True)
+    found = Bench().hear(50, about([0], UNPROVEN, [lasted], confirm=Confirm(or_at_end=never_any)), final=True)
     assert (found[0][0] == "error") == fails
 
 
 @pytest.mark.parametrize("names", [(), ("the optimizer",), ("encoder.dropout",)])
 def test_any_subject_can_be_waited_for(names):
-    bench, suspicion = Bench(patience=40), about([], UNPROVEN, names=names, need=Need.TRACE)
-    assert bench.hear(100, suspicion) == []
+    bench, suspicion = Bench(patience=40), about([], UNPROVEN, names=names, confirm=Confirm(on=Need.TRACE))
+    assert bench.hear(100, suspicion, trace=Trace()) == []
     assert bench.planner.plan(118).trace
-    assert bench.hear(118, suspicion) == [("note", 118, names, None)]
+    assert bench.hear(118, suspicion, trace=Trace()) == [("note", 118, names, None)]
     assert bench.planner.plan(139).trace
-    assert bench.hear(139, suspicion)[1] == ("error", 139, names, None)
-    assert bench.ledger.entries[0].superseded
+    assert len(bench.hear(139, suspicion)) == 1
+    assert bench.hear(140, suspicion, trace=Trace())[1] == ("error", 140, names, None)
+    assert bench.ledger.entries[0].state is State.SUPERSEDED
 
 
 @pytest.mark.parametrize(("looks", "count"), [(True, 0), (False, 1)])
@@ -99,13 +111,58 @@ def test_silence_ends_a_wait_only_if_the_check_would_have_seen(looks, count):
     bench.hear(0, about([], UNPROVEN))
     bench.check.looks = looks
     bench.hear(10)
+    bench.check.looks = False
     assert len(bench.hear(30, final=True)) == count
 
 
-def test_a_suspicion_may_have_to_be_raised_twice_or_wait_for_the_end():
-    twice, late = Bench(), Bench()
-    assert twice.hear(5, about([], PROVEN, after=1)) == late.hear(5, about([], PROVEN, after=UNTIL_THE_END)) == []
-    assert twice.hear(6, about([], PROVEN, after=1)) == late.hear(6, final=True) == [("error", 6, (), None)]
+def test_a_symptom_is_confirmed_by_a_second_trace_or_by_the_end_of_the_fit():
+    twice, late, suspicion = Bench(), Bench(), about([], PROVEN, confirm=ON_TWO_TRACES)
+    assert twice.hear(5, suspicion, trace=Trace()) == late.hear(5, suspicion, trace=Trace()) == []
+    assert twice.planner.plan(6).trace
+    assert twice.hear(6, suspicion, trace=Trace()) == late.hear(6, final=True) == [("error", 6, (), None)]
+
+
+def test_each_tensor_has_its_own_count_until_it_is_ruled_out():
+    bench, confirm = Bench(), Confirm(times=3, on=Need.AUDIT)
+    bench.hear(5, about([0, 2], PROVEN, confirm=confirm))
+    assert bench.planner.plan(6).audit
+    bench.check.healthy = [2]
+    bench.hear(6, about([0], PROVEN, confirm=confirm))
+    assert bench.hear(7, about([0, 2], PROVEN, confirm=confirm)) == [("error", 7, ("a.weight",), None)]
+    assert bench.ledger.findings[0].since == 5
+
+
+@pytest.mark.parametrize(("ignore", "traced"), [((), True), ("a", False)])
+def test_a_request_for_ignored_tensors_is_dropped(ignore, traced):
+    bench = Bench(ignore=ignore)
+    bench.hear(5, Request(Need.TRACE, np.array([0, 1])))
+    assert bench.planner.plan(6).trace == traced
+
+
+@pytest.mark.parametrize(
+    ("began", "groups", "follows"), [(5, [[0, 1, 2]], True), (4, [[0, 1, 2]], False), (5, [[0, 1], [2]], False)]
+)
+def test_a_root_must_begin_no_later_and_share_an_optimizer(began, groups, follows):
+    bench, optimizers = Bench("exploding_grad", "dead_units"), [SimpleNamespace(slots=np.array(g)) for g in groups]
+    bench.hear(5, about([0], PROVEN), check="exploding_grad")
+    dead = about([2], PROVEN, cause=Cause("activation", "it is flat", "its own help", may_follow=True), since=began)
+    bench.hear(9, dead, check="dead_units", optimizers=optimizers)
+    assert bench.ledger.findings[1].help == ("fix that first: mend it" if follows else "its own help")
+
+
+def test_a_dependent_at_the_same_line_or_of_the_same_tensors_is_not_reported():
+    bench = Bench("detached_loss", "zero_grad")
+    bench.hear(1, about([0], PROVEN))
+    bench.hear(1, about([], PROVEN), check="detached_loss")
+    assert [params for _, _, params, _ in bench.hear(1, about([0, 2], PROVEN), check="zero_grad")] == [
+        ("a.weight",),
+        ("b.weight",),
+    ]
+
+
+def test_the_table_names_real_checks():
+    named = {name for roots, _, dependents in EXPLAINS for name in (*roots, *dependents)}
+    assert named <= {check.name for check in CHECKS}
 
 
 def test_a_resolved_fault_reopens_for_its_own_parameters_only():
@@ -128,23 +185,10 @@ def test_ignore(ignore, left):
 
 def test_strict_mode_counts_faults_and_no_notes():
     bench = Bench(strict=True)
-    bench.hear(1, about([0], HARMLESS), about([1], PENDING))
+    bench.hear(1, about([0], HARMLESS), about([1], EXCUSED))
     assert bench.ledger.fatal() == []
     bench.hear(2, about([2], PROVEN))
     assert [finding.params for finding in bench.ledger.fatal()] == [("b.weight",)]
-
-
-def test_what_is_waited_for_survives_a_checkpoint_and_what_is_reported_does_not():
-    first, second = Bench(patience=40), Bench(patience=40)
-    first.hear(0, about([], UNPROVEN), about([2], PROVEN))
-    memory = first.check.memory
-    memory.tally("seen", 0, first.params.mask([1, 2]), first.params.nothing())
-    memory.see("streak", 0, 3).verdict = Verdict(UNPROVEN, CAUSE, 5)
-    stored = json.loads(json.dumps(dump_memory(memory, first.params)))
-    restore_memory(second.check.memory, parse_memory(stored), {"a.weight": 0, "a.bias": 1, "b.weight": 2})
-    assert second.check.memory.column("seen", 0).tolist() == [0, 1, 0]
-    assert second.check.memory.sightings["streak"] == memory.sightings["streak"]
-    assert second.hear(39, about([], UNPROVEN)) == [("error", 39, (), None)]
 
 
 def test_a_check_cannot_write_to_a_record():

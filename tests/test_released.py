@@ -15,7 +15,6 @@ from support import MemoryLogger, fit, trainer_for
 
 import lightning_gradwatch as package
 from lightning_gradwatch import Finding, GradWatch
-from lightning_gradwatch.engine.redaction import redacted
 from lightning_gradwatch.testing import assert_trains
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -96,11 +95,16 @@ def test_a_checkpoint_of_0_1_0_opens_whole():
     state = state_on_resuming(Troubled, FIXTURES / "format_1_rich.ckpt", callback := GradWatch(patience=20))
     for key in ("names", "sizes", "tracks", "loss"):
         assert state[key] == stored[key]
+    stored["history"]["log10_rms"] = stored["history"].pop("level")
+    tiny = {
+        name: since
+        for name, since in zip(stored["names"], stored["history"].pop("tiny_since"), strict=True)
+        if since >= 0
+    }
+    assert state["memory"]["vanishing_grad"]["columns"]["tiny_since"][1] == tiny != {}
     assert json.dumps([state["history"][key] for key in stored["history"]]) == json.dumps(
         list(stored["history"].values())
     )
-    for then, now in zip(redacted(stored["findings"]), state["findings"], strict=True):
-        assert {key: now[key] for key in then} == then
     # Nothing is repeated, and the vanishing gradient's streak goes on from the checkpoint.
     assert [dataclasses.replace(finding, resolved_at=None) for finding in callback.findings[: len(findings)]] == [
         dataclasses.replace(finding, resolved_at=None) for finding in findings
@@ -117,10 +121,15 @@ def test_a_checkpoint_of_0_2_0_opens_whole(offset):
             super().__init__(offset)
 
     state = state_on_resuming(Offset, path, callback := GradWatch(skip_nonfinite=True))
-    for key in stored.keys() - {"format", "step", "watched_steps", "findings", "memory", "signatures"}:
+    for key in stored.keys() - {"format", "step", "watched_steps", "findings", "history", "memory", "signatures"}:
         assert json.dumps(state[key]) == json.dumps(stored[key]), key
     assert (state["step"], state["watched_steps"]) == (stored["step"] + 1, stored["watched_steps"] + 1)  # one has begun
-    assert (state["findings"], state["memory"].keys()) == (redacted(stored["findings"]), stored["memory"].keys())
+    for key in stored["history"].keys() - {"level", "tiny_since"}:
+        assert json.dumps(state["history"][key]) == json.dumps(stored["history"][key]), key
+    assert [(item["kind"], item["flagged"], item["state"] == "superseded") for item in state["findings"]] == [
+        (item["kind"], item["flagged"], item["superseded"]) for item in stored["findings"]
+    ]
+    assert [kept["first_step"] for kept in state["memory"]["lr_schedule"]["history"].values()] == [0]
     earlier = [Finding.from_dict(item) for item in stored["findings"]]
     assert [dataclasses.replace(finding, resolved_at=None) for finding in callback.findings[: len(earlier)]] == [
         dataclasses.replace(finding, resolved_at=None) for finding in earlier
@@ -147,6 +156,7 @@ def shape(value):
 def test_a_report_of_schema_1_opens_and_no_field_has_gone(name, model):
     stored = json.loads((FIXTURES / name).read_text())
     for item in stored["findings"]:
-        assert item.items() <= Finding.from_dict(item).to_dict().items()
+        assert shape(item) <= shape(again := Finding.from_dict(item).to_dict())
+        assert all(again[key] == value for key, value in item.items() if not isinstance(value, dict))
     fit(model(), GradWatch(report=".", skip_nonfinite=True), steps=15)
     assert shape(stored) <= shape(json.loads(Path("report.json").read_text()))

@@ -1,9 +1,11 @@
 """One check a file: records in, suspicions out. The docstring of each class is its page in the manual."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from ..core.boundary import INTERNAL_ERROR
 from ..core.facts import Job
+from ..core.memory import Memory
+from ..core.params import Params
 from .base import Check
 from .batch_mixing import BatchMixing
 from .collapsed_output import CollapsedOutput
@@ -29,7 +31,7 @@ from .vanishing_grad import VanishingGrad
 from .wrong_mode import WrongMode
 from .zero_grad import ZeroGrad
 
-# A check comes after those whose findings can bring about its own, or can be about the same line.
+# A root in `EXPLAINS` runs before its dependents, so that it is known when both are confirmed on one step.
 CHECKS: tuple[type[Check], ...] = (
     *(NoGrad, GradErased, StaleGrad, ExplodingGrad, NonFiniteGrad, DeadUnits, ZeroGrad),
     *(NotOptimized, NotUpdated, UnexpectedChange, Unregistered, RankMismatch),
@@ -41,4 +43,9 @@ ALL_NAMES = (*(check.name for check in CHECKS), INTERNAL_ERROR)
 
 def checks_of(jobs: Collection[Job]) -> list[type[Check]]:
     own = [check for check in CHECKS if check.job in jobs]
-    return [*own, *(check for check in CHECKS if check.job is None)] if own else []
+    return [*own, NotObserved] if own else []
+
+
+def build_checks(kinds: Sequence[type[Check]], params: Params, patience: Mapping[str, int]) -> list[Check]:
+    checks = [kind(Memory(params, patience[kind.name])) for kind in kinds if kind is not NotObserved]
+    return [*checks, NotObserved(Memory(params, patience[NotObserved.name]), kinds)] if checks else []

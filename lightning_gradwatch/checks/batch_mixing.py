@@ -7,9 +7,14 @@ from ..analysis.operations import Kind, is_kind, label_of
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    ON_TWO_TRACES,
+    Cause,
+    Confidence,
+    Suspicion,
+)
 from ..findings import Severity
-from .base import Check
+from .base import Check, has_backward_trace
 from .operands import Reason
 
 
@@ -43,17 +48,16 @@ class BatchMixing(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     needs = frozenset({Fact.TRACE})
-    never_meant = ()
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.trace and (mixing := first_mixing(record.trace)):
             text, advice = _reason(mixing)
             cause = Cause(mixing.slip.value, text, advice, mixing.op.where)
             symptom = "a sample's output depends on the other samples in its batch"
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, after=1, need=Need.TRACE)
+            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, confirm=ON_TWO_TRACES)
 
-    def would_have_seen(self, record: StepRecord) -> bool:
-        return record.trace is not None and bool(record.trace.passes)
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
+        return has_backward_trace(record)
 
 
 def _reason(mixing: Mixing) -> Reason:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,7 +12,15 @@ from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
 from ..core.naming import figure, fingerprint
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..core.trace import Op
 from ..findings import Severity
 from . import settings
@@ -24,6 +33,16 @@ _SHRUNK, _GROWN = 10.0, 1.5
 """Factors on the spread: since the first trace, and since the last."""
 _EXPLAINED = 0.3
 """If this share of the model gets no gradient, the gradient checks say why."""
+
+
+@dataclass
+class SpreadHistory:
+    """How much one output differed between the samples, on its first and its latest trace."""
+
+    first: float
+    last: float = math.inf
+    since: int | None = None
+    """The step since which the output has been collapsed."""
 
 
 class CollapsedOutput(Check):
@@ -57,32 +76,36 @@ class CollapsedOutput(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     needs = frozenset({Fact.TRACE})
-    yields_to_faults_above = _EXPLAINED
-    never_meant = ()
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if (trace := record.trace) is None or not self.would_have_seen(record):
+    history_type = SpreadHistory
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
+        if (trace := record.trace) is None or not self.rules_out(record, ""):
             return
         for spread in spreads(trace):
             op = spread.comparison.op
             output = fingerprint(f"{op.name} {op.where.location and op.where.location.source}")
-            seen = self.memory.see("output", output, record.step)
-            first, last = seen.details.setdefault("first", spread.value), seen.details.get("last", math.inf)
-            seen.details["last"] = spread.value
+            history = self.memory.history.setdefault(output, SpreadHistory(spread.value))
+            first, last = history.first, history.last
+            history.last = spread.value
             has_shrunk = spread.value < min(ALIKE, first / _SHRUNK)
             if not (spread.value < _IDENTICAL or has_shrunk) or spread.value > max(_GROWN * last, _IDENTICAL / 100):
+                history.since = None
                 continue
+            if history.since is None:
+                history.since = record.step
             # The place must stay the same from one trace to the next, as it tells one suspicion from another.
             culprit = None if has_shrunk else where_it_collapses(trace, spread.comparison)
             cause = _cause(record, spread, first if has_shrunk else None, culprit)
-            since = seen.details.setdefault("since", record.step)
             if not has_shrunk and math.isnan(trace.ops[spread.comparison.prediction.op].value_range.spread):
-                yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)  # the next trace measures each operation
+                yield Request(Need.TRACE)  # the next trace measures each operation
             else:
                 symptom = "the model's output is the same for every sample"
-                yield Suspicion(NO_SLOTS, Confidence.UNPROVEN, symptom, cause, need=Need.TRACE, since=since)
+                yield Suspicion(
+                    NO_SLOTS, Confidence.UNPROVEN, symptom, cause, confirm=Confirm(on=Need.TRACE), since=history.since
+                )
 
-    def would_have_seen(self, record: StepRecord) -> bool:
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
         has_gradients = record.params.share(record.params.absent > 0) <= _EXPLAINED
         return record.trace is not None and has_gradients and any(spreads(record.trace))
 
@@ -90,19 +113,18 @@ class CollapsedOutput(Check):
 def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op | None) -> Cause:
     op = spread.comparison.op
     text = f"what goes into {label_of(op)} differs by {figure(spread.value)} between the samples"
-    follows = ("update_size", "loss_misuse", "exploding_grad")
     if first is None and culprit:
         text += f"; they still differ before {label_of(culprit)}, and are the same after it"
         advice = f"check what {label_of(culprit)} picks or masks: nothing that depends on the sample gets through"
         inputs = settings.of_large_inputs(record) if record.trace and is_elementwise(record.trace, culprit) else None
-        return with_reason(Cause("identical", text, advice, culprit.where, follows), inputs)
+        return with_reason(Cause("identical", text, advice, culprit.where, may_follow=True), inputs)
     if first is None:
         return Cause(
             "identical",
             f"{text}, and always has",
             "check that the model is given each sample's own input",
             op.where,
-            follows,
+            may_follow=True,
         )
     text += f", down from {figure(first)} at the start"
     if not spread.has_target:
@@ -111,14 +133,14 @@ def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op 
             "a variance term, or a predictor with a stop-gradient"
         )
         return Cause(
-            "shrunk", f"{text}; the loss is lowest when all embeddings are the same", advice, op.where, follows
+            "shrunk", f"{text}; the loss is lowest when all embeddings are the same", advice, op.where, may_follow=True
         )
     cause = Cause(
         "shrunk",
         text,
         "check that each input comes with its own target, as a constant fits best otherwise",
         op.where,
-        follows,
+        may_follow=True,
     )
     return with_reason(
         cause, settings.of_saturation(record, np.flatnonzero(record.params.learning), from_the_start=False)

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import ClassVar
 
 import numpy as np
@@ -10,13 +9,21 @@ from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.paths import blocking_activation
 from ..core.arrays import Mask
 from ..core.facts import Fact, Job
-from ..core.memory import Sighting
+from ..core.memory import Memory
 from ..core.record import IDLE_WINDOW, IdleUnits, StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+    Verdict,
+)
 from ..core.trace import Op, Trace
 from ..findings import Severity
 from . import settings
-from .base import Check, grouped, how_to_find, look_again
+from .base import Check, grouped, how_to_find
 from .operands import Reason, with_reason
 
 _WORTH_A_TRACE, _ENOUGH_AT_THE_END = 8, 10
@@ -64,29 +71,32 @@ class DeadUnits(Check):
     uses = frozenset({Fact.TRACE})
     support: ClassVar = {"Compiled": "a note"}
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._verdicts: dict[int, Verdict | None] = {}
+        self._untraced: dict[int, IdleUnits] = {}
+        """Full windows that no later record will hold, and that still need a trace."""
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params, trace = record.params, record.trace
-        awaiting, traced = self.memory.sightings["awaiting a trace"], self.memory.sightings["traced"]
-        idle = {**{slot: IdleUnits(**kept.details) for slot, kept in awaiting.items()}, **record.idle_units}
+        idle, traced = {**self._untraced, **record.idle_units}, self._verdicts
         if not idle:
             return
         steps = np.zeros(len(params), np.int64)
         steps[list(idle)] = [units.steps for units in idle.values()]
         for slot in np.flatnonzero(steps >= _WORTH_A_TRACE).tolist():
             if trace and slot in trace.pass_of and slot not in traced:
-                traced[slot] = Sighting(verdict=_verdict(trace, slot, idle[slot].share))
+                traced[slot] = _verdict(trace, slot, idle[slot].share)
         unknown = (steps > 0) & ~params.mask(list(traced))
-        awaiting.clear()
-        for slot in np.flatnonzero(unknown & (steps >= IDLE_WINDOW)).tolist():  # no later record will hold these
-            awaiting[slot] = Sighting(details=asdict(idle[slot]))
+        self._untraced = {slot: idle[slot] for slot in np.flatnonzero(unknown & (steps >= IDLE_WINDOW)).tolist()}
         if not record.untraceable:
-            yield from look_again(unknown & (steps >= _WORTH_A_TRACE), Need.TRACE)
-            yield from look_again(unknown & (steps < _WORTH_A_TRACE), Need.REVIEW, _WORTH_A_TRACE)
+            yield Request(Need.TRACE, unknown & (steps >= _WORTH_A_TRACE))
+            yield Request(Need.REVIEW, unknown & (steps < _WORTH_A_TRACE), in_steps=_WORTH_A_TRACE)
 
         ripe = steps >= (_ENOUGH_AT_THE_END if record.final else IDLE_WINDOW)
         ripe[[slot for slot, units in idle.items() if 1 > units.share_at_half > units.share + _STILL_FALLING]] = False
         blind = Cause("unexplained", "no trace has shown what keeps them off", how_to_find(record))
-        for verdict, slots in grouped(ripe, lambda slot: traced[slot].verdict if slot in traced else None):
+        for verdict, slots in grouped(ripe, traced.get):
             share = min(idle[slot].share for slot in slots.tolist())
             symptom = f"{share:.0%}{' or more' if len(slots) > 1 else ''} of the units of {{subject}} get no gradient"
             first = min((idle[slot] for slot in slots.tolist()), key=lambda units: units.since)
@@ -100,7 +110,7 @@ class DeadUnits(Check):
             elif record.untraceable:
                 yield Suspicion(slots, Confidence.HARMLESS, symptom, blind, since=first.since)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         return record.params.mask(list(record.active_layers))
 
 
@@ -116,4 +126,4 @@ def _cause(op: Op) -> Cause:
             "unread", f"{label_of(op)} leaves these units unread", "use them all, or make the layer smaller", op.where
         )
     text = f"{label_of(op)} is flat for these units, whatever the input"
-    return Cause("activation", text, _WITH_A_SLOPE, op.where, follows=("exploding_grad",))
+    return Cause("activation", text, _WITH_A_SLOPE, op.where, may_follow=True)

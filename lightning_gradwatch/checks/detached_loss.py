@@ -9,12 +9,26 @@ from ..analysis.zeros import Block
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
 from ..core.record import StepRecord
-from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    ON_TWO_TRACES,
+    SHORT_FIT,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Suspicion,
+)
 from ..findings import Severity
 from . import causes
-from .base import Check
+from .base import Check, has_backward_trace
 
 _SYMPTOM = "a term of the loss contributes no gradient"
+_CONFIRM = {
+    Confidence.PROVEN: ON_TWO_TRACES,
+    # Zeros that depend on the values may end once the model has learned a little.
+    Confidence.UNPROVEN: Confirm(on=Need.TRACE),
+    Confidence.HARMLESS: Confirm(steps=SHORT_FIT - 1, on=Need.TRACE),
+}
 
 
 class DetachedLoss(Check):
@@ -49,7 +63,6 @@ class DetachedLoss(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     needs = frozenset({Fact.TRACE})
-    yields_to_other_checks = True
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (trace := record.trace) is None:
@@ -58,12 +71,10 @@ class DetachedLoss(Check):
             _judge(term, record.params.names) for backward in trace.passes for term in Terms(trace, backward).idle()
         )
         for cause, confidence in dict.fromkeys(filter(None, found)):
-            # Zeros that depend on the values may end once the model has learned a little.
-            after = {Confidence.PROVEN: 1, Confidence.HARMLESS: SHORT_FIT - 2}.get(confidence, 0)
-            yield Suspicion(NO_SLOTS, confidence, _SYMPTOM, cause, after=after, need=Need.TRACE)
+            yield Suspicion(NO_SLOTS, confidence, _SYMPTOM, cause, confirm=_CONFIRM[confidence])
 
-    def would_have_seen(self, record: StepRecord) -> bool:
-        return record.trace is not None and bool(record.trace.passes)
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
+        return has_backward_trace(record)
 
 
 def _judge(term: IdleTerm, names: Sequence[str]) -> tuple[Cause, Confidence] | None:

@@ -6,13 +6,19 @@ from ..analysis.discards import discarded_results
 from ..analysis.operations import Kind, is_kind, label_of
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
-from ..core.naming import fingerprint
+from ..core.memory import Memory
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Suspicion,
+)
 from ..core.trace import Op
 from ..core.where import Where
 from ..findings import Severity
-from .base import Check
+from .base import Check, has_backward_trace
 
 
 class DiscardedResult(Check):
@@ -46,8 +52,10 @@ class DiscardedResult(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     needs = frozenset({Fact.TRACE})
-    yields_to_other_checks = True
-    never_meant = ()
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._runs_within_epochs: dict[Where, bool] = {}
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         # If a layer goes without a gradient for it, `no_grad` names the same line.
@@ -55,13 +63,13 @@ class DiscardedResult(Check):
         discards = discarded_results(record.trace) if record.trace else ()
         found = {where: op for where, op, slots in discards if not starved[slots].any()}
         for where, op in found.items():
-            # One that runs between epochs does not come back on the next step.
-            seen = self.memory.see("statement", fingerprint(str(where.location)), record.step)
-            if seen.count == 1:
-                yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
-            else:
-                symptom = "a statement computes a tensor and throws it away"
-                yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, _cause(where, op), since=seen.first)
+            self._runs_within_epochs[where] = self._runs_within_epochs.get(where, False) or not record.starts_epoch
+            symptom = "a statement computes a tensor and throws it away"
+            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, _cause(where, op), confirm=Confirm(2, on=Need.TRACE))
+
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
+        """Only a trace across an epoch boundary shows a statement that runs between epochs."""
+        return has_backward_trace(record) and (record.starts_epoch or all(self._runs_within_epochs.values()))
 
 
 def _cause(where: Where, op: Op) -> Cause:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -10,19 +11,29 @@ from ..analysis.operations import Kind, is_kind, is_loss
 from ..analysis.paths import Change, biggest_change
 from ..core.arrays import Ints, Mask
 from ..core.facts import Fact, Job
-from ..core.memory import Sighting
+from ..core.memory import Memory
 from ..core.naming import figure, owner
-from ..core.record import GROWTH, SPIKE, NormSpike, OptimizerSummary, StepRecord
+from ..core.record import GROWTH, IDLE_WINDOW, SPIKE, NormSpike, OptimizerSummary, StepRecord
 from ..core.statistics import rms
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..findings import Severity
 from . import settings
-from .base import Check, how_to_find, look_again, with_hint
+from .base import Check, how_to_find, with_hint
 from .excuses import too_small
 from .operands import Reason, of_large_gradient
 
-_REPORT_AFTER, _GIVE_UP_AFTER = 4, 20
-"""Steps of waiting for a trace that shows the line: before the finding, and after it."""
+_WAIT_FOR_THE_LINE = Confirm(times=4, on=Need.TRACE, or_at_end=True)
+"""An explosion is reported without its line if this many traces have not shown it."""
+_TRACED_AFTER_THE_START = 20
+"""The steps after that are traced too, in case the explosion returns."""
 _OPENING_STEPS = 5
 """Gradients jump in these as zero initialisations open."""
 _HUGE = 1e4
@@ -35,6 +46,22 @@ _LOSS_IS_BACK = 0.5
 """The harm has ended once the loss is within this share of what it was, or of how far it had fallen."""
 _SHARE, _SHARE_IF_GROWN, _ORDERS_GROWN = 0.1, 1e-4, 2
 """A parameter is named if its norm is this share of the largest; less will do if it has grown by orders."""
+
+
+@dataclass
+class Explosion:
+    """What one optimizer's gradient norm did when it ran away."""
+
+    first_step: int
+    names: list[str]
+    symptom: str
+    start: str
+    """The layer nearest to the loss in which the gradient is large."""
+    typical: float
+    course: str
+    since: int
+    loss: float
+    """The loss before the explosion."""
 
 
 class ExplodingGrad(Check):
@@ -72,54 +99,97 @@ class ExplodingGrad(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     uses = frozenset({Fact.TRACE})
-    replay_helps = True
     runs_on_nonfinite_weights = True
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        explosions = self.memory.sightings["explosion"]
-        for optimizer in record.optimizers:
-            if optimizer.key not in explosions and (explosion := _new_explosion(record, optimizer)):
-                explosions[optimizer.key] = explosion
-            if optimizer.key in explosions:
-                yield from _follow(record, optimizer, explosions[optimizer.key])
+    history_type = Explosion
 
-    def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._reported: dict[str, Explosion] = {}
+        """By optimizer. Checkpoints keep only the explosions in `memory.history`, which are not reported yet."""
+        self._wants_line: set[str] = set()
+        self._calmed: list[OptimizerSummary] = []
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
+        unreported, self._calmed = self.memory.history, []
+        for optimizer in record.optimizers:
+            key = optimizer.key
+            if key in unreported and self.memory.settled[_slots(record, unreported[key])].all():
+                self._reported[key] = unreported.pop(key)
+            if explosion := self._reported.get(key):
+                yield from self._follow(record, optimizer, explosion)
+            elif explosion := unreported.get(key) or _new_explosion(record, optimizer):
+                unreported[key] = explosion
+                suspicion = _suspicion(record, optimizer, explosion)
+                if self._needs_a_trace(record, optimizer, explosion, suspicion.cause):
+                    yield replace(suspicion, confirm=_WAIT_FOR_THE_LINE)
+                    yield Request(Need.TRACE, suspicion.slots)
+                else:
+                    yield suspicion
+
+    def interrupt(self, record: StepRecord) -> Iterator[Observation]:
         """An explosion that ends in a NaN cannot wait for its trace, as the finding on the NaN points to it."""
         if record.nonfinite:
             yield from self.inspect(record)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
-        calm, explosions = record.params.nothing(), self.memory.sightings["explosion"]
-        for optimizer in record.optimizers:
-            explosion = explosions.get(optimizer.key)
-            if explosion and explosion.reported and not self._still_harms(record, optimizer, explosion):
-                calm[optimizer.slots] = True
-                del explosions[optimizer.key]
-        return calm
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
+        return record.params.mask([slot for optimizer in self._calmed for slot in optimizer.slots])
 
-    def _still_harms(self, record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting) -> bool:
-        """The norm of a network that an explosion has killed is low too."""
-        params, loss, details = record.params, record.loss, explosion.details
-        if optimizer.weights_nonfinite or max(optimizer.totals, default=0) >= _CLEARLY_ABOVE * details["typical"]:
+    def locate(self, record: StepRecord, slots: Ints) -> Iterator[Suspicion]:
+        for optimizer in record.optimizers:
+            explosion = self._reported.get(optimizer.key) or self.memory.history.get(optimizer.key)
+            if explosion and optimizer.key in self._wants_line | self.memory.history.keys():
+                suspicion = _suspicion(record, optimizer, explosion)
+                if (own := np.isin(suspicion.slots, slots)).any():
+                    yield suspicion.narrowed(own)
+
+    def _follow(self, record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion) -> Iterator[Request]:
+        """Look for the line of a reported explosion for a while, and notice when its harm has ended."""
+        if optimizer.key in self._wants_line:
+            suspicion = _suspicion(record, optimizer, explosion)
+            needs_trace = self._needs_a_trace(record, optimizer, explosion, suspicion.cause)
+            if needs_trace and not self.memory.ignored[suspicion.slots].all():
+                yield Request(Need.TRACE)
+        elif not self._still_harms(record, optimizer, explosion):
+            del self._reported[optimizer.key]
+            self._calmed.append(optimizer)
+
+    def _needs_a_trace(
+        self, record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion, cause: Cause
+    ) -> bool:
+        # The first trace of a norm that builds up tells a steep operation from the settings. A spike has to come back.
+        is_explained = record.trace and explosion.course != "sudden" and cause.behind and not _falls_for_ever(record)
+        is_too_late = (
+            record.final or optimizer.weights_nonfinite or record.step - explosion.first_step > _TRACED_AFTER_THE_START
+        )
+        if cause.where.location or is_explained or is_too_late or record.untraceable:
+            self._wants_line.discard(optimizer.key)
+        else:
+            self._wants_line.add(optimizer.key)
+        return optimizer.key in self._wants_line
+
+    def _still_harms(self, record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion) -> bool:
+        """A low norm is not enough, because a network that an explosion has killed has one too."""
+        params, loss = record.params, record.loss
+        lost_units = self.memory.column("lost_units", False)
+        lost_units[[slot for slot, units in record.idle_units.items() if units.steps >= IDLE_WINDOW]] = True
+        lost_units[list(record.active_layers)] = False
+        if optimizer.weights_nonfinite or max(optimizer.totals, default=0) >= _CLEARLY_ABOVE * explosion.typical:
             return True
-        before = details.get("loss", math.nan)
-        if loss.latest > before + _LOSS_IS_BACK * max(abs(before), abs(loss.first - before)):
+        if loss.latest > explosion.loss + _LOSS_IS_BACK * max(abs(explosion.loss), abs(loss.first - explosion.loss)):
             return True
-        dead = (params.zero_spell > 0) & (params.zero_spell_since >= details.get("since", 0))
-        dead |= too_small(params) & ~too_small(params, at_best=True) & (params.ndim > 1)
+        dead = lost_units | ((params.zero_spell > 0) & (params.zero_spell_since >= explosion.since))
+        dead |= too_small(params) & ~too_small(params, at_best=True)
         dead[[slot for slot, units in record.idle_units.items() if not units.from_the_start]] = True
-        for other in self.enabled:
-            if Fact.IDLE_UNITS in other.needs:
-                dead |= other.memory.settled
         return bool((dead & (params.ndim > 1))[optimizer.slots].any())
 
 
-def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Sighting | None:
+def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Explosion | None:
     if optimizer.spike and (symptom := _symptom(record, optimizer.spike)):
         return _explosion(record, optimizer, symptom, optimizer.spike.typical)
     if optimizer.steps == 2 and min(optimizer.totals, default=0) > _HUGE:
         explosion = _explosion(record, optimizer, f"is {figure(optimizer.totals[0])} from the start", 1.0)
-        explosion.details.update(course="from the start", since=record.step - 1)
+        explosion = replace(explosion, course="from the start", since=record.step - 1)
         change = _steepest(record, optimizer, explosion, orders=4)
         # A token that starts at zero has such a gradient behind a normalisation, until its first updates.
         if optimizer.totals[-1] > _HUGE**2 or (change and not is_kind(change.op.name, Kind.NORMALISATION)):
@@ -127,37 +197,18 @@ def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Sighting 
     return None
 
 
-def _follow(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting) -> Iterator[Suspicion]:
-    age = record.step - explosion.first
-    if explosion.reported and age > _GIVE_UP_AFTER:
-        return
-    slots, symptom = _slots(record, explosion), f"the gradient norm {explosion.details['symptom']} in {{subject}}"
-    change = _steepest(record, optimizer, explosion, orders=2)
-    cause = _cause(record, optimizer, explosion, change)
-    wants_trace = not (cause.where.location or record.final or optimizer.weights_nonfinite or record.untraceable)
-    # The first trace of a norm that builds up tells a steep operation from the settings. A spike has to come back.
-    settled = explosion.details.get("course") != "sudden" and cause.behind and not _falls_for_ever(record)
-    wants_trace &= not (record.trace and settled)
-    if explosion.reported:
-        need = Need.TRACE if wants_trace else Need.NOTHING
-        yield Suspicion(slots, Confidence.PENDING, symptom, cause, need=need, amends=True)
-    elif not wants_trace or age >= _REPORT_AFTER:
-        explosion.reported = True
-        yield Suspicion(slots, Confidence.PROVEN, symptom, cause, since=explosion.details.get("since"))
-        if wants_trace:
-            yield Suspicion(slots, Confidence.PENDING, need=Need.TRACE, amends=True)
-    else:
-        yield from look_again(slots, Need.TRACE)
-    if not wants_trace:
-        explosion.first = record.step - _GIVE_UP_AFTER
+def _suspicion(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion) -> Suspicion:
+    symptom = f"the gradient norm {explosion.symptom} in {{subject}}"
+    cause = _cause(record, optimizer, explosion, _steepest(record, optimizer, explosion, orders=2))
+    return Suspicion(_slots(record, explosion), Confidence.PROVEN, symptom, cause, since=explosion.since)
 
 
 def _falls_for_ever(record: StepRecord) -> bool:
     return record.loss.latest < -_CLEARLY_ABOVE * abs(record.loss.first)
 
 
-def _slots(record: StepRecord, explosion: Sighting) -> Ints:
-    names = set(explosion.details["names"])
+def _slots(record: StepRecord, explosion: Explosion) -> Ints:
+    names = set(explosion.names)
     return np.flatnonzero([name in names for name in record.params.names])
 
 
@@ -174,7 +225,7 @@ def _symptom(record: StepRecord, jump: NormSpike) -> str:
     return ""
 
 
-def _explosion(record: StepRecord, optimizer: OptimizerSummary, symptom: str, typical: float) -> Sighting:
+def _explosion(record: StepRecord, optimizer: OptimizerSummary, symptom: str, typical: float) -> Explosion:
     params, slots = record.params, optimizer.slots
     norms = np.nan_to_num(params.norm[slots])
     with np.errstate(all="ignore"):
@@ -183,22 +234,22 @@ def _explosion(record: StepRecord, optimizer: OptimizerSummary, symptom: str, ty
     last = params.names[slots.max()]
     typical = min(typical, optimizer.first or typical)
     elevated = list(takewhile(lambda total: total > _CLEARLY_ABOVE * typical, reversed(optimizer.totals)))
-    details = {
-        "names": [params.names[slot] for slot in slots],
-        "symptom": symptom,
-        "start": owner(last) or last,
-        "typical": typical,
-        "course": "builds up" if settings.builds_up(record, optimizer, optimizer.totals[:-1]) else "sudden",
-        "since": optimizer.last_step + 1 - max(1, len(elevated)) - optimizer.skipped,
-        "loss": min(record.loss.first, record.loss.before(record.step - len(elevated))),
-    }
-    return Sighting(first=record.step, details=details)
+    return Explosion(
+        first_step=record.step,
+        names=[params.names[slot] for slot in slots],
+        symptom=symptom,
+        start=owner(last) or last,
+        typical=typical,
+        course="builds up" if settings.builds_up(record, optimizer, optimizer.totals[:-1]) else "sudden",
+        since=optimizer.last_step + 1 - max(1, len(elevated)) - optimizer.skipped,
+        loss=min(record.loss.first, record.loss.before(record.step - len(elevated))),
+    )
 
 
-def _steepest(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting, orders: float) -> Change | None:
+def _steepest(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion, orders: float) -> Change | None:
     """The operation that multiplies the gradient most, if this step is traced and shows the explosion."""
     trace, is_fresh = record.trace, optimizer.last_step == record.step and not optimizer.weights_nonfinite
-    if trace is None or not is_fresh or optimizer.totals[-1] < SPIKE * explosion.details["typical"]:
+    if trace is None or not is_fresh or optimizer.totals[-1] < SPIKE * explosion.typical:
         return None
     slots = _slots(record, explosion)
     slot = int(slots[np.argmax(np.nan_to_num(record.params.norm[slots]))])
@@ -207,8 +258,8 @@ def _steepest(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighti
     return change if change and change.orders >= orders else None
 
 
-def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting, change: Change | None) -> Cause:
-    course, start = explosion.details.get("course"), explosion.details["start"]
+def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion, change: Change | None) -> Cause:
+    course, start = explosion.course, explosion.start
     op, steep = of_large_gradient(record.trace, change) if record.trace and change else (None, None)
     by_layers = op is None or is_kind(op.name, Kind.LAYER) or is_loss(op)
     reason = None
@@ -219,16 +270,16 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Sighting,
         reason = Reason(f"{text}, and seems to have no lower bound", "check the sign of each term of the loss")
     elif course == "builds up" and (by_layers or settings.updates_are_large(record.params, optimizer.slots)):
         reason = settings.of_growth(record, optimizer)
-    follows = ("stale_grad",) if course == "builds up" else ()
+    may_follow = course == "builds up"
     if reason:
-        return Cause("surge", "", reason.help, follows=follows, behind=reason.text)
+        return Cause("surge", "", reason.help, may_follow=may_follow, behind=reason.text)
     if op and steep:
         return Cause(
-            "surge", f"{steep.text}; the first layer that it reaches is {start}", steep.help, op.where, follows
+            "surge", f"{steep.text}; the first layer that it reaches is {start}", steep.help, op.where, may_follow
         )
     if course == "from the start":
         return Cause("surge", f"it is that large already at {start}", how_to_find(record))
-    text = f"it comes at once, with the batch of step {explosion.details.get('since')}, and is large already at {start}"
-    limit = figure(_CLEARLY_ABOVE * explosion.details["typical"])
+    text = f"it comes at once, with the batch of step {explosion.since}, and is large already at {start}"
+    limit = figure(_CLEARLY_ABOVE * explosion.typical)
     advice = f"look for outliers in that batch, or bound their effect with `gradient_clip_val={limit}`"
     return Cause("surge", text, with_hint(advice, record))

@@ -2,26 +2,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from ..analysis.uses import uses_gradients
-from ..core.arrays import Mask
+from ..core.arrays import NO_SLOTS, Mask
 from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
-from ..core.where import NOWHERE
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
+from ..core.where import NOWHERE, Where
 from ..findings import Severity
-from .base import Check, grouped, look_again, with_hint
+from .base import Check, grouped, with_hint
 
 _PROOF = 3
 """Once or twice, a gradient may be dropped for a bad batch."""
 _LONGEST_WINDOW = 8
 """The most batches of a hand-written accumulation that are followed."""
 _SYMPTOM = "the gradient of {subject} is erased before it is used"
-_GIVE_UP_AFTER = 4 * _LONGEST_WINDOW
-"""Sightings after which no more closer looks are spent on finding the line."""
 
 
 class GradErased(Check):
@@ -53,7 +59,18 @@ class GradErased(Check):
     needs = frozenset({Fact.GRAD_EVENTS})
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._cleared_at: dict[int, Where] = {}
+        """By slot, the line at which a trace saw the gradient go."""
+        self._audits = 0
+        self._last_audit = -1
+        self._discarded_slots = NO_SLOTS
+        """The tensors of the latest backward pass that was wasted."""
+        self._audits_since_discard = 0
+        """Only audits in a row count, because those with gaps may all miss the wasted passes of a window."""
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params, events = record.params, record.events
         dropped = (
             params.dropped
@@ -66,65 +83,73 @@ class GradErased(Check):
             for slot in np.flatnonzero(dropped | (events.discarded if events else False)).tolist():
                 clears = (clear for clear in record.trace.clears.get(slot, []) if clear.unused)
                 clear = next(clears, None) or record.trace.eraser(slot)
-                self.memory.see("clear", slot, record.step).where = clear.where if clear else NOWHERE
+                self._cleared_at[slot] = clear.where if clear else NOWHERE
         yield from self._dropped(record, dropped)
         if events:
             yield from self._discarded(record, events.discarded & ~dropped, waiting=events.waiting)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
-        return params.nothing() if kind == "discarded" else (params.absent == 0) | params.updated_externally
+        if kind == "discarded":
+            return self.memory.column("gradient_was_read", False) | (self._audits_since_discard > _LONGEST_WINDOW)
+        return (params.absent == 0) | params.updated_externally
 
-    def _dropped(self, record: StepRecord, dropped: Mask) -> Iterator[Suspicion]:
+    def _dropped(self, record: StepRecord, dropped: Mask) -> Iterator[Observation]:
         params = record.params
         if not dropped.any():
             return
-        unseen = (
-            dropped & ~params.mask(list(self.memory.sightings["clear"])) & (not record.untraceable and not record.final)
-        )
-        yield from look_again(unseen, Need.TRACE)
-        yield from look_again(dropped & (params.absent < _PROOF), Need.REVIEW)
+        unseen = dropped & ~params.mask(list(self._cleared_at)) & (not record.untraceable and not record.final)
+        yield Request(Need.TRACE, unseen)
         whole = params.nothing()
         for optimizer in record.optimizers:
             whole[optimizer.slots] = (params.absent[optimizer.slots] > 0)[params.trainable[optimizer.slots]].all()
-        for where, slots in grouped(dropped & ~unseen, partial(self.memory.where, "clear")):
-            lasted, since = params.absent[slots], int(params.absent_since[slots].min())
+        for where, slots in grouped(dropped & ~unseen, lambda slot: self._cleared_at.get(slot, NOWHERE)):
             advice = "clear gradients before `backward` or after `step`; to freeze a layer, use `requires_grad_(False)`"
             text = "it is cleared after `backward` and before the optimizer's step"
             cause = Cause("dropped", text, with_hint(advice, record), where)
-            suspicion = Suspicion(slots, Confidence.UNPROVEN, _SYMPTOM, cause, lasted, since=since)
+            suspicion = Suspicion(
+                slots,
+                Confidence.PROVEN,
+                _SYMPTOM,
+                cause,
+                confirm=Confirm(times=_PROOF),
+                lasted=params.absent[slots],
+                since=int(params.absent_since[slots].min()),
+            )
             if whole[slots].all() or where.via == "zero_grad":
-                yield replace(suspicion, confidence=Confidence.PROVEN) if lasted.min() >= _PROOF else suspicion
+                yield suspicion
             elif not where.location:
-                yield replace(suspicion, severity=Severity.WARNING)
-            elif lasted.min() >= _PROOF:
+                yield replace(suspicion, confidence=Confidence.UNPROVEN, severity=Severity.WARNING)
+            else:
                 text = "this line drops the gradient after `backward`, which holds {subject} still"
                 advice = "nothing to do if that is meant; `requires_grad_(False)` would save the work"
                 yield replace(suspicion, confidence=Confidence.HARMLESS, cause=Cause("held", text, advice, where))
 
-    def _discarded(self, record: StepRecord, discarded: Mask, *, waiting: bool) -> Iterator[Suspicion]:
+    def _discarded(self, record: StepRecord, discarded: Mask, *, waiting: bool) -> Iterator[Observation]:
         params = record.params
         was_read = self.memory.column("gradient_was_read", False)
         was_read |= discarded & (record.trace is not None and bool(discarded.any()) and uses_gradients(record.trace))
         discarded = discarded & params.learning & ~was_read & ~params.updated_externally
+        self._audits += 1
+        if waiting and self._audits <= _LONGEST_WINDOW:  # follow the first window of a hand-written accumulation
+            yield Request(Need.AUDIT, params.learning)
+        is_in_a_row = record.step <= self._last_audit + 1 and not discarded.any()
+        self._audits_since_discard = self._audits_since_discard + 1 if is_in_a_row else 0
+        self._last_audit = record.step
         if discarded.any():
-            self.memory.sightings["audits"].pop("calm", None)
-        audits = self.memory.see("audits", "all", record.step).count
-        calm_audits = 0 if discarded.any() else self.memory.see("audits", "calm", record.step).count
-        counts = self.memory.tally("discards", record.step, discarded, was_read | (calm_audits > _LONGEST_WINDOW))
-        if waiting and audits <= _LONGEST_WINDOW:  # follow the first window of a hand-written accumulation
-            yield from look_again(params.learning, Need.AUDIT)
-        if not counts.any():
-            return
-        seen = params.mask(list(self.memory.sightings["clear"]))
-        ripe = (counts >= _PROOF) & (params.steps > 0) & (seen | bool(record.untraceable))
-        hopeful = (counts > 0) & (counts < _GIVE_UP_AFTER) & ~ripe
-        yield from look_again(hopeful & seen, Need.AUDIT)
-        yield from look_again(hopeful & ~seen, Need.AUDIT if record.untraceable else Need.TRACE)
-        for where, slots in grouped(ripe, partial(self.memory.where, "clear")):
+            self._discarded_slots = np.flatnonzero(discarded)
+        elif self._audits_since_discard > _LONGEST_WINDOW:
+            self._discarded_slots = NO_SLOTS
+        # The next wasted pass may be a whole window away, and only a trace of it shows whether the gradient is read.
+        traced = params.mask(list(self._cleared_at))
+        needs_trace = not traced[self._discarded_slots].all() and not record.untraceable
+        # Without traces the result is only a note, which is not worth auditing every step for.
+        if not record.untraceable or self._audits <= 2 * _LONGEST_WINDOW:
+            yield Request(Need.TRACE if needs_trace else Need.AUDIT, self._discarded_slots)
+        ready = discarded & (traced | bool(record.untraceable))
+        for where, slots in grouped(ready, lambda slot: self._cleared_at.get(slot, NOWHERE)):
             text = "it is cleared before the next backward pass, with no step in between, so that pass is wasted"
-            cause = Cause(
-                "discarded", text, with_hint("clear gradients only after the optimizer's step", record), where
-            )
-            confidence = Confidence.PROVEN if seen[slots].all() else Confidence.HARMLESS
-            yield Suspicion(slots, confidence, _SYMPTOM, cause, since=self.memory.since("discards", slots))
+            advice = with_hint("clear gradients only after the optimizer's step", record)
+            confidence = Confidence.PROVEN if traced[slots].all() else Confidence.HARMLESS
+            cause = Cause("discarded", text, advice, where)
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, confirm=Confirm(times=_PROOF, on=Need.AUDIT))

@@ -8,7 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Suspicion,
+)
 from ..findings import Severity
 
 _MOST_OF_THE_MODEL, _WORTH_KEEPING = 0.5, 0.1

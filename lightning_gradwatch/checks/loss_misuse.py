@@ -8,18 +8,26 @@ from ..analysis.nonfinite import origin_of_loss
 from ..analysis.operations import Kind, is_kind, label_of, plain_name
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
-from ..core.memory import Sighting
 from ..core.naming import figure, listing
 from ..core.record import ALWAYS_HINT, StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import (
+    AT_ONCE,
+    ON_TWO_TRACES,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Suspicion,
+)
 from ..core.trace import Op, Trace
 from ..core.where import Where
 from ..findings import Severity
-from .base import Check
+from .base import Check, has_backward_trace
 from .operands import Reason
 
-_MOST_LOOKS = 8
-"""Steps that are traced in the hope that one has a NaN loss."""
+_WAIT_FOR_THE_LINE = Confirm(times=8, on=Need.TRACE, or_at_end=True)
+"""This many steps are traced in the hope that one has a NaN loss."""
 
 
 class LossMisuse(Check):
@@ -53,46 +61,42 @@ class LossMisuse(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     needs = frozenset({Fact.TRACE})
-    never_meant = (Misuse.SIGN.value, "nonfinite")
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    _had_bad_gradient = False
+    _nonfinite_cause: Cause | None = None
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         for found in misuses(record.trace) if record.trace else ():
             symptom, where, reason = _in_words(found)
             cause = Cause(found.misuse.value, *reason, where)
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, after=1, need=Need.TRACE)
+            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, confirm=ON_TWO_TRACES)
         yield from self._nonfinite(record)
 
-    def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
-        if record.nonfinite:
-            self.memory.see("bad gradient", "", record.step)
+    def interrupt(self, record: StepRecord) -> Iterator[Observation]:
+        self._had_bad_gradient |= record.nonfinite is not None
         return iter(())
 
-    def would_have_seen(self, record: StepRecord) -> bool:
-        return record.trace is not None and bool(record.trace.passes)
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
+        return has_backward_trace(record)
 
     def _nonfinite(self, record: StepRecord) -> Iterator[Suspicion]:
         """A NaN that reaches the gradients is for `nonfinite_grad`, even if a hook or a scaler then drops it."""
         self.interrupt(record)
         steps = record.loss.nonfinite_steps
-        if not steps or self.memory.sightings["bad gradient"] or record.params.had_nonfinite_cleaned.any():
+        if not steps or self._had_bad_gradient or record.params.had_nonfinite_cleaned.any():
             return
         if record.step - steps[-1] > self.memory.patience:
             return
-        seen = self.memory.sightings["nonfinite"].setdefault("", Sighting(first=steps[0]))
-        if record.trace and not seen.verdict:
-            seen.count += 1
-            if op := origin_of_loss(record.trace):
-                seen.verdict = Verdict(Confidence.PROVEN, _of_nonfinite_loss(record.trace, op))
-        if not (seen.verdict or record.final or record.untraceable or seen.count >= _MOST_LOOKS):
-            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
-            return
+        if record.trace and not self._nonfinite_cause and (op := origin_of_loss(record.trace)):
+            self._nonfinite_cause = _of_nonfinite_loss(record.trace, op)
         unknown = Cause(
             "nonfinite", f"it was so on step {listing(list(map(str, steps)))}", f"look at those batches; {ALWAYS_HINT}"
         )
-        cause = seen.verdict.cause if seen.verdict else unknown
+        cause = self._nonfinite_cause or unknown
+        confirm = AT_ONCE if self._nonfinite_cause or record.untraceable else _WAIT_FOR_THE_LINE
         confidence = Confidence.PROVEN if len(steps) > 1 else Confidence.HARMLESS
         symptom = "the loss is NaN or infinite on some steps, although the gradients are finite"
-        yield Suspicion(NO_SLOTS, confidence, symptom, cause, since=seen.first)
+        yield Suspicion(NO_SLOTS, confidence, symptom, cause, confirm=confirm, since=steps[0])
 
 
 def _of_nonfinite_loss(trace: Trace, op: Op) -> Cause:

@@ -3,15 +3,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
-from ..core.memory import Sighting
 from ..core.naming import count, figure
 from ..core.record import StepRecord
 from ..core.setup import Schedule, SchedulerState
-from ..core.suspicion import SHORT_FIT, Cause, Confidence, Suspicion
+from ..core.suspicion import (
+    SHORT_FIT,
+    Cause,
+    Confidence,
+    Suspicion,
+)
 from ..findings import Severity
 from .base import Check
 
@@ -23,11 +28,31 @@ _EPOCHS_UNSTEPPED = 3
 _SPENT, _EARLY = 1e-3, 0.25
 """A rate below this share of its base, within this share of the run, is a schedule that has ended too soon."""
 _SAME_RATE = 0.01
-_LOWER_IS_BETTER = re.compile("loss|err|mse|mae|perplexity")
-_HIGHER_IS_BETTER = re.compile("acc|auc|auroc|f1|iou|dice|precision|recall|bleu|psnr|ssim|reward")
+_LOWER_IS_BETTER = {"loss", "err", "error", "mse", "rmse", "mae", "perplexity", "ppl"}
+_HIGHER_IS_BETTER = {"acc", "accuracy", "auc", "auroc", "f1", "iou", "miou", "dice", "precision", "recall", "bleu"}
+_HIGHER_IS_BETTER |= {"psnr", "ssim", "reward"}
+_WORD = re.compile(r"[Ff]1|IoU|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+"""A word of a metric's name, in snake case or camel case."""
 _MISFIT = "does not fit the run"
 _PER_STEP = 'return it with `"interval": "step"` if it is sized in steps'
 _MEANT = "if this is meant, accept it"
+
+
+@dataclass
+class SchedulerHistory:
+    """What one scheduler has done so far. A position counts its steps."""
+
+    first_step: int
+    start: tuple[int, int]
+    """Its position and the epoch when it was first seen."""
+    points: list[tuple[int, float]]
+    """Its last three positions, each with the rate."""
+    only_rose: bool = True
+    first_rate: float | None = None
+    overridden: tuple[int, float, int] | None = None
+    """The position, the rate and the step since which other code has held the rate at one value."""
+    spent: int | None = None
+    """The step since which the rate has been nearly 0."""
 
 
 class LrSchedule(Check):
@@ -66,14 +91,18 @@ class LrSchedule(Check):
     severity = Severity.WARNING
     job = Job.CHANGE
     needs = frozenset({Fact.SCHEDULE})
-    never_meant = ()
+
+    history_type = SchedulerHistory
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (schedule := record.schedule) is None:
             return
         for number, scheduler in enumerate(schedule.schedulers):
-            seen = self.memory.see("scheduler", f"{number} {scheduler.name}", record.step)
-            _note(seen, scheduler, schedule, record.step)
+            start, point = (scheduler.position, schedule.epoch), (scheduler.position, scheduler.rate)
+            seen = self.memory.history.setdefault(
+                f"{number} {scheduler.name}", SchedulerHistory(record.step, start, [point])
+            )
+            _update(seen, scheduler, record.step)
             for judge in (
                 _drives_another,
                 _never_stepped,
@@ -88,36 +117,34 @@ class LrSchedule(Check):
                     yield Suspicion(NO_SLOTS, Confidence.PROVEN, f"{scheduler.name} {symptom}", cause, since=since)
                     break
 
-    def would_have_seen(self, record: StepRecord) -> bool:
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
         return record.schedule is not None and not record.final
 
 
 Judgement = tuple[str, Cause, int | None] | None
 
 
-def _note(seen: Sighting, scheduler: SchedulerState, schedule: Schedule, step: int) -> None:
-    """Keep where it started, its last three distinct points, and since when it has been overridden or spent."""
-    details, point = seen.details, [scheduler.position, scheduler.rate]
-    details.setdefault("start", [scheduler.position, schedule.epoch])
-    points = details.setdefault("points", [point])
-    details["only_rose"] = details.get("only_rose", True) and scheduler.rate >= points[-1][1]
-    if points[-1][0] != scheduler.position:
-        details["points"] = [*points[-2:], point]
-    differs = (
-        abs(scheduler.rate - scheduler.own_rate) > _SAME_RATE * scheduler.rate
-        and scheduler.own_rate != scheduler.base_rate
-    )
-    if not differs or details.get("overridden", point)[1] != scheduler.rate:
-        details.pop("overridden", None)
-    if differs:
-        details.setdefault("overridden", [*point, step])
-    if 0 < scheduler.rate < _SPENT * scheduler.base_rate and not details["only_rose"]:
-        details.setdefault("spent", step)
+def _update(seen: SchedulerHistory, scheduler: SchedulerState, step: int) -> None:
+    last_position, last_rate = seen.points[-1]
+    seen.only_rose = seen.only_rose and scheduler.rate >= last_rate
+    if seen.first_rate is None:
+        seen.first_rate = scheduler.rate
+    if last_position != scheduler.position:
+        seen.points = [*seen.points[-2:], (scheduler.position, scheduler.rate)]
+    differs = abs(scheduler.rate - scheduler.own_rate) > _SAME_RATE * scheduler.rate
+    if not differs or scheduler.own_rate == scheduler.base_rate:
+        seen.overridden = None
+    elif seen.overridden is None or seen.overridden[1] != scheduler.rate:
+        seen.overridden = scheduler.position, scheduler.rate, step
+    if 0 < scheduler.rate < _SPENT * scheduler.base_rate and not seen.only_rose:
+        seen.spent = step if seen.spent is None else seen.spent
     elif scheduler.rate:
-        details.pop("spent", None)
+        seen.spent = None
 
 
-def _drives_another(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
+def _drives_another(
+    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
+) -> Judgement:
     if scheduler.is_duplicate:
         text = "two schedulers of this kind were built for the same optimizer, and another optimizer has none"
         return "drives the wrong optimizer", Cause("duplicate", text, f"give each its own optimizer; {_MEANT}"), None
@@ -131,11 +158,13 @@ def _drives_another(record: StepRecord, schedule: Schedule, scheduler: Scheduler
     )
 
 
-def _never_stepped(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
-    position, first_epoch = seen.details["start"]
+def _never_stepped(
+    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
+) -> Judgement:
+    position, first_epoch = seen.start
     if scheduler.interval or scheduler.position != position or position > 0:
         return None
-    epochs, steps = schedule.epoch - first_epoch, record.step - seen.first
+    epochs, steps = schedule.epoch - first_epoch, record.step - seen.first_step
     sized_in_steps = scheduler.length is not None and scheduler.length > 2 * (schedule.epochs or math.inf)
     if steps < SHORT_FIT or not (sized_in_steps or epochs >= (1 if record.final else _EPOCHS_UNSTEPPED)):
         return None
@@ -147,12 +176,12 @@ def _never_stepped(record: StepRecord, schedule: Schedule, scheduler: SchedulerS
         advice = "return it from `configure_optimizers`, so that the Trainer steps it"
     else:
         advice = "call `self.lr_schedulers().step()`: under manual optimisation the Trainer does not"
-    return "is never stepped", Cause("never_stepped", text, advice), seen.first
+    return "is never stepped", Cause("never_stepped", text, advice), seen.first_step
 
 
-def _overridden(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
+def _overridden(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory) -> Judgement:
     """A warm-up that is written over a scheduler changes the rate as it goes. A rate that is held does not."""
-    position, _, since = seen.details.get("overridden", (math.inf, 0, 0))
+    position, _, since = seen.overridden or (math.inf, 0, 0)
     if scheduler.position - position < 1 or record.step - since < SHORT_FIT:
         return None
     text = (
@@ -163,47 +192,48 @@ def _overridden(record: StepRecord, schedule: Schedule, scheduler: SchedulerStat
     return "is overridden", Cause("overridden", text, advice), since
 
 
-def _wrong_direction(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
+def _wrong_direction(
+    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
+) -> Judgement:
     """Only a metric's name says which way is better, so this waits until the scheduler has cut the rate."""
-    name = scheduler.monitor.lower()
-    better = "min" if _LOWER_IS_BETTER.search(name) else "max" if _HIGHER_IS_BETTER.search(name) else scheduler.mode
-    if (
-        better == scheduler.mode
-        or "neg" in name
-        or not scheduler.rate < seen.details.setdefault("first_rate", scheduler.rate)
-    ):
+    words = {word.lower() for word in _WORD.findall(scheduler.monitor)}
+    better = "min" if words & _LOWER_IS_BETTER else "max" if words & _HIGHER_IS_BETTER else scheduler.mode
+    if better == scheduler.mode or words & {"neg", "negative"} or not scheduler.rate < (seen.first_rate or 0):
         return None
-    text = (
-        f'it has `mode="{scheduler.mode}"` and watches {scheduler.monitor}, so it cuts the rate as the model improves'
-    )
-    return "waits for the wrong kind of plateau", Cause("direction", text, f'pass `mode="{better}"`; {_MEANT}'), None
+    symptom = f'has `mode="{scheduler.mode}"`, but {scheduler.monitor} should {"fall" if better == "min" else "rise"}'
+    text = "it cuts the learning rate while the model improves"
+    return symptom, Cause("direction", text, f'pass `mode="{better}"`; {_MEANT}'), None
 
 
-def _wrong_length(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
+def _wrong_length(
+    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
+) -> Judgement:
     length, planned = scheduler.length, _planned(schedule, scheduler)
     if length is None or planned is None or schedule.steps is None:
         return None
     sized = f"its `{scheduler.length_name}` is {length:,}"
     if scheduler.interval == "step" and length <= (schedule.epochs or 0) and scheduler.position > 2 * length:
         text = f"{sized}, which counts epochs, and it is stepped on every step, so the rate swings up and down"
-        return _MISFIT, Cause("too_short", text, 'set `"interval": "epoch"`, or size it in steps'), seen.first
-    if length < _FAR_TOO_LONG * planned or schedule.is_cut_short or record.step - seen.first < SHORT_FIT - 2:
+        return _MISFIT, Cause("too_short", text, 'set `"interval": "epoch"`, or size it in steps'), seen.first_step
+    if length < _FAR_TOO_LONG * planned or schedule.is_cut_short or record.step - seen.first_step < SHORT_FIT - 2:
         return None
     text = f"{sized}, and the whole run steps it only {count(planned, 'time')}"
     if scheduler.interval == "epoch" and length >= schedule.steps / (schedule.epochs or 1):
-        return _MISFIT, Cause("too_long", f"{text}, once per epoch", _PER_STEP), seen.first
+        return _MISFIT, Cause("too_long", f"{text}, once per epoch", _PER_STEP), seen.first_step
     if scheduler.interval == "step" and (scheduler.length_name == "total_steps" or planned >= _REAL_RUN):
         advice = f"size it with `self.trainer.estimated_stepping_batches`; {_MEANT}"
-        return _MISFIT, Cause("too_long", text, advice), seen.first
+        return _MISFIT, Cause("too_long", text, advice), seen.first_step
     return None
 
 
-def _ends_in_warm_up(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
-    points, planned = seen.details["points"], _planned(schedule, scheduler)
+def _ends_in_warm_up(
+    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
+) -> Judgement:
+    points, planned = seen.points, _planned(schedule, scheduler)
     if planned is None or schedule.is_cut_short or (schedule.steps or 0) < _REAL_RUN or len(points) < 2:
         return None
     slopes = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in pairwise(points)]
-    if not seen.details["only_rose"] or min(slopes) <= 0 or not scheduler.rate < scheduler.base_rate / 2:
+    if not seen.only_rose or min(slopes) <= 0 or not scheduler.rate < scheduler.base_rate / 2:
         return None
     if scheduler.interval == "epoch" and len(slopes) == 2 and math.isclose(*slopes, rel_tol=_SAME_RATE):
         needed = scheduler.position + (scheduler.base_rate - scheduler.rate) / slopes[-1]
@@ -211,7 +241,7 @@ def _ends_in_warm_up(record: StepRecord, schedule: Schedule, scheduler: Schedule
             f"it is stepped once per epoch, so its warm-up would take {needed:,.0f} epochs, and the run has {planned:,}"
         )
         if needed > 2 * planned:
-            return _MISFIT, Cause("too_long", text, f"{_PER_STEP}; {_MEANT}"), seen.first
+            return _MISFIT, Cause("too_long", text, f"{_PER_STEP}; {_MEANT}"), seen.first_step
     if not record.final or scheduler.position < planned - 1:
         return None
     text = (
@@ -219,20 +249,18 @@ def _ends_in_warm_up(record: StepRecord, schedule: Schedule, scheduler: Schedule
         f"at a learning rate of {figure(scheduler.rate)} of {figure(scheduler.base_rate)}"
     )
     advice = _PER_STEP if scheduler.interval == "epoch" else "shorten the warm-up, which counts optimizer steps"
-    return _MISFIT, Cause("too_long", text, f"{advice}; {_MEANT}"), seen.first
+    return _MISFIT, Cause("too_long", text, f"{advice}; {_MEANT}"), seen.first_step
 
 
-def _spent_early(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: Sighting) -> Judgement:
-    since = seen.details.get("spent")
+def _spent_early(
+    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
+) -> Judgement:
+    since = seen.spent
     every_step = scheduler.interval == "step" or (not scheduler.interval and scheduler.position > record.step / 2)
     if since is None or not every_step or schedule.steps is None or schedule.is_cut_short:
         return None
     # A cycle passes through such a rate, and then climbs again.
-    if (
-        since > _EARLY * schedule.steps
-        or record.step - since < SHORT_FIT
-        or scheduler.rate > seen.details["points"][0][1]
-    ):
+    if since > _EARLY * schedule.steps or record.step - since < SHORT_FIT or scheduler.rate > seen.points[0][1]:
         return None
     text = (
         f"it is stepped on every step, and by step {since} of {schedule.steps:,} "
@@ -240,7 +268,7 @@ def _spent_early(record: StepRecord, schedule: Schedule, scheduler: SchedulerSta
     )
     remedy = 'set `"interval": "epoch"`' if scheduler.interval else "step it once per epoch"
     advice = f"if its settings count epochs, {remedy}"
-    return _MISFIT, Cause("spent", text, advice, follows=("not_updated",)), since
+    return _MISFIT, Cause("spent", text, advice), since
 
 
 def _planned(schedule: Schedule, scheduler: SchedulerState) -> int | None:

@@ -3,26 +3,36 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from ..analysis.cuts import Gap, explainer
-from ..core.arrays import Mask
+from ..core.arrays import Ints, Mask
 from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.record import ALWAYS_HINT, StepRecord
-from ..core.suspicion import A_FEW_STEPS, EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import (
+    A_FEW_STEPS,
+    EXCUSED,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Suspicion,
+    Verdict,
+)
 from ..core.trace import Trace
 from ..findings import Severity
 from . import causes
-from .base import Check, grouped, look_again, with_hint
+from .base import Check, grouped, with_hint
 from .excuses import are_copies
 from .libraries import for_library_users
-from .streaks import Judge, Streaks, proof_after
+from .streaks import Judge, Streaks, Verdicts, located, proof_after
 
 _SYMPTOM = "{subject} {gets|get} no gradient"
-_IDLE_STEPS = 3
+_IDLE = Confirm(times=3, on=Need.AUDIT)
 """A GAN's optimizer may step once or twice with its parameters toggled off."""
 _COPY = Cause(
     "copy",
@@ -63,10 +73,13 @@ class NoGrad(Check):
     severity = Severity.ERROR
     job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES, Fact.DDP_REDUCTION})
-    replay_helps = True
     support: ClassVar = {**dict.fromkeys(("Compiled", "FSDP", "DTensor"), "yes, late"), "ZeRO 1-3": "as `zero_grad`"}
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._verdicts = Verdicts(_SYMPTOM)
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params = record.params
         if record.fatal_unused is not None:
             yield from self._fatal(record, record.fatal_unused)
@@ -89,8 +102,16 @@ class NoGrad(Check):
             confidence = Confidence.HARMLESS if params.had_nonzero[slot] else Confidence.UNPROVEN
             return Verdict(confidence, cause) if params.is_none[slot] else EXCUSED
 
-        streaks = Streaks(_SYMPTOM, chosen, params.absent_since, params.absent, due, params.absent_since)
-        for suspicion in streaks.suspicions(record, self.memory, partial(self._judge, record, chosen), blind):
+        streaks = Streaks(chosen, began=params.absent_since, lasted=params.absent, due=due)
+        if record.trace and chosen.any():
+            self._verdicts.update(record, streaks, chosen, self._judge(record, chosen, record.trace))
+        for seen in self._verdicts.observations(record, streaks, blind):
+            yield from for_library_users(record, seen) if isinstance(seen, Suspicion) else [seen]
+
+    def locate(self, record: StepRecord, slots: Ints) -> Iterator[Suspicion]:
+        assert record.trace
+        absent = record.params.mask(slots) & (record.params.absent > 0)
+        for suspicion in located(record, np.flatnonzero(absent), _SYMPTOM, self._judge(record, absent, record.trace)):
             yield from for_library_users(record, suspicion)
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
@@ -110,7 +131,7 @@ class NoGrad(Check):
             cause = cuts.most_common(1)[0][0] if cuts else cause
         yield Suspicion(slots, Confidence.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
         if kind == "idle_optimizer":
             return params.trainable
@@ -161,14 +182,20 @@ class NoGrad(Check):
         for optimizer in record.optimizers:
             if not optimizer.idle or not len(slots := optimizer.slots[~params.must_not_change[optimizer.slots]]):
                 continue
-            if optimizer.idle < _IDLE_STEPS:
-                yield from look_again(slots, Need.AUDIT)
             cause = Cause(
                 "idle_optimizer",
                 f"{optimizer.name} steps, but every parameter that it holds has `requires_grad=False`",
                 "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`",
             )
-            wasted = optimizer.idle >= _IDLE_STEPS and record.events is not None and record.events.fruitless
+            wasted = record.events is not None and record.events.fruitless
             confidence = Confidence.PROVEN if wasted else Confidence.UNPROVEN
             since = record.step + 1 - optimizer.idle
-            yield Suspicion(slots, confidence, _SYMPTOM, cause, np.full(len(slots), optimizer.idle), since=since)
+            yield Suspicion(
+                slots,
+                confidence,
+                _SYMPTOM,
+                cause,
+                confirm=_IDLE,
+                lasted=np.full(len(slots), optimizer.idle),
+                since=since,
+            )

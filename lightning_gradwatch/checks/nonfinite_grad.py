@@ -12,7 +12,15 @@ from ..core.facts import Fact, Job
 from ..core.naming import figure, listing, owner
 from ..core.params import Params
 from ..core.record import ALWAYS_HINT, MOST_DROPPED, BatchFacts, NonFinite, Outcome, StepRecord
-from ..core.suspicion import A_FEW_STEPS, Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    A_FEW_STEPS,
+    Cause,
+    Confidence,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..core.trace import Trace
 from ..findings import Severity
 from . import settings
@@ -63,6 +71,8 @@ class NonFiniteGrad(Check):
     runs_on_nonfinite_weights = True
     can_be_accepted = False
     _traces_until = -1
+    _has_a_line = False
+    _has_skipped = False
 
     def interrupt(self, record: StepRecord) -> Iterator[Suspicion]:
         event = record.nonfinite
@@ -73,9 +83,9 @@ class NonFiniteGrad(Check):
         elif not (event.bad_weights & self.memory.settled).any():
             yield _bad_weights(record, event.bad_weights, "the last update, or a write since then,")
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         if record.step < self._traces_until:
-            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
+            yield Request(Need.TRACE)
         if record.changes and record.changes.made_nonfinite.any() and not record.weights_nonfinite:
             yield _bad_weights(record, record.changes.made_nonfinite, "the optimizer's update")
         if record.spoiled_buffers:
@@ -95,7 +105,7 @@ class NonFiniteGrad(Check):
         is_near = event.skipped + 1 == _MOST_SKIPS or (event.scale is not None and event.scale < 4 * _LOWEST_SCALE)
         if event.outcome is Outcome.SKIPPED and is_near and not self.memory.settled[slots].all():
             self._traces_until = record.step + _TRACED_AFTER_A_SKIP  # the step that makes the finding then has a line
-            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
+            yield Request(Need.TRACE)
         if event.outcome is Outcome.CLEANED:
             cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
             yield Suspicion(slots, Confidence.HARMLESS, _SYMPTOM, cause)
@@ -109,7 +119,7 @@ class NonFiniteGrad(Check):
                 cause = Cause("skipped", text, f"{advice}; {ALWAYS_HINT}")
             yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause, since=record.step + 1 - event.skipped)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         finite = record.params.nothing()
         for optimizer in record.optimizers:
             finite[optimizer.slots] = (
@@ -122,10 +132,8 @@ class NonFiniteGrad(Check):
         cause = replace(cause, text=cause.text + _in_the_run(event.batch))
         suspicion = Suspicion(np.flatnonzero(event.params), Confidence.PROVEN, _SYMPTOM, cause)
         # The weights survive a skip, so a NaN that returns soon gets its line without any step running twice.
-        is_explained = cause.where.location or self.memory.sightings["explained"]
-        if cause.where.location:
-            self.memory.see("explained", "", record.step)
-        wants_line = event.outcome is Outcome.DROPPED and not is_explained and not record.untraceable
+        self._has_a_line |= bool(cause.where.location)
+        wants_line = event.outcome is Outcome.DROPPED and not self._has_a_line and not record.untraceable
         self._traces_until = record.step + _TRACED_AFTER_A_SKIP if wants_line else -1
         if event.outcome is Outcome.APPLIED:
             yield suspicion
@@ -136,7 +144,8 @@ class NonFiniteGrad(Check):
             )
             yield replace(suspicion, symptom=symptom, cause=replace(cause, kind="endless"), since=since)
         # Later skips that were not traced would only repeat the first finding without its line.
-        elif self.memory.see("dropped", "", record.step).count == 1 or cause.where.location:
+        elif not self._has_skipped or cause.where.location:
+            self._has_skipped = True
             symptom = f"a step was skipped, as {_SYMPTOM}"
             yield replace(suspicion, symptom=symptom, cause=replace(cause, kind="dropped"), severity=Severity.WARNING)
 
@@ -165,7 +174,7 @@ def _layers_hit(params: Params, bad: Mask) -> str:
 def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
     params, slots = record.params, np.flatnonzero(weights)
     text = f"{writer} made the weights non-finite, with no bad gradient before it"
-    follows: tuple[str, ...] = ()
+    may_follow = False
     if (params.last_step[slots] < 0).all():
         text = "{it was|they were} not finite before the first update of this fit"
         advice = "initialise all of {subject}, as `torch.empty` does not, or check the weights that are loaded"
@@ -175,10 +184,10 @@ def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
     elif (params.eps[slots] == 0).any():
         text, advice = f"{text}; the optimizer's `eps` is 0", "set `eps` above 0"
     elif reason := _divergence(record, weights):
-        text, advice, follows = f"{text}; {reason.text}", reason.help, ("exploding_grad",)
+        text, advice, may_follow = f"{text}; {reason.text}", reason.help, True
     else:
         advice = f"check the optimizer's settings, and any code that writes to {{subject}}; {ALWAYS_HINT} of a write"
-    cause = Cause("weights", text, advice, follows=follows)
+    cause = Cause("weights", text, advice, may_follow=may_follow)
     return Suspicion(slots, Confidence.PROVEN, "{subject} {holds|hold} NaN or infinite weights", cause)
 
 
@@ -201,18 +210,18 @@ def _cause(record: StepRecord, event: NonFinite) -> Cause:
                 "gradient", f"the data is not finite{layers}", f"clean the data, or mask it before use; {hint}"
             )
         cause = Cause("gradient", f"this batch made a value that is not finite{layers}", hint)
-        return replace(with_reason(cause, diverged), follows=("exploding_grad",)) if diverged else cause
+        return replace(with_reason(cause, diverged), may_follow=True) if diverged else cause
     cause = _of_origin(trace, origin, record.params.names)
     if origin.stage is Stage.INPUT:
         return cause
     overflows = is_overflow(trace, origin)
     # An operation may leave its domain on a step that happens to follow a hard batch.
     if diverged and (overflows or settings.updates_are_large(record.params, np.flatnonzero(event.params))):
-        return replace(with_reason(cause, diverged), follows=("exploding_grad",))
+        return replace(with_reason(cause, diverged), may_follow=True)
     if overflows:
         first_steps = [optimizer for optimizer in record.optimizers if optimizer.steps < A_FEW_STEPS]
         start = next(filter(None, (settings.of_the_start(record, optimizer) for optimizer in first_steps)), None)
-        return replace(with_reason(cause, start), follows=("exploding_grad",))
+        return replace(with_reason(cause, start), may_follow=True)
     return cause
 
 

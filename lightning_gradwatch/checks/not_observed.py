@@ -1,14 +1,19 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Hidden
+from ..core.memory import Memory
 from ..core.naming import listing
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Suspicion,
+)
 from ..findings import Severity
 from .base import Check
 
@@ -59,6 +64,10 @@ class NotObserved(Check):
     job = None
     uses = frozenset({Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES, Fact.UNUSED_GRADIENTS})
 
+    def __init__(self, memory: Memory, checks: Sequence[type[Check]]) -> None:
+        super().__init__(memory)
+        self._checks = checks
+
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         params = record.params
         for hidden in record.hidden:
@@ -67,7 +76,12 @@ class NotObserved(Check):
         if record.events and len(
             slots := np.flatnonzero(params.updated_externally & record.events.received & (params.steps == 0))
         ):
-            yield Suspicion(slots, Confidence.HARMLESS, "{subject} {is|are} trained out of sight", _BY_HAND)
+            yield Suspicion(
+                slots,
+                Confidence.HARMLESS,
+                "{subject} {is|are} updated without an optimizer, and so not checked",
+                _BY_HAND,
+            )
         if record.final and not (params.updated_externally | (params.last_step >= 0) | (params.owed_since >= 0)).any():
             text = "no optimizer step and no gradient was seen in this fit"
             cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
@@ -77,8 +91,8 @@ class NotObserved(Check):
     def _consequences(self, hidden: Hidden) -> str:
         if Fact.GRADIENTS in hidden.facts:
             return f"{hidden.reason}, so nothing is checked"
-        off = [check.name for check in self.enabled if check.needs & hidden.facts]
-        used = {fact for check in self.enabled for fact in check.uses & hidden.facts}
+        off = [check.name for check in self._checks if check.needs & hidden.facts]
+        used = {fact for check in self._checks for fact in check.uses & hidden.facts}
         parts = [f"{listing(off, len(off))} {'is' if len(off) == 1 else 'are'} off"] if off else []
         parts += [text for fact, text in _WITHOUT.items() if fact in used]
         return f"{hidden.reason}, so {listing(parts)}" if parts else hidden.reason

@@ -7,9 +7,15 @@ import numpy as np
 from ..core.arrays import Mask
 from ..core.facts import Fact, Job
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Suspicion,
+)
 from ..findings import Severity
-from .base import Check, grouped, look_again
+from .base import Check, grouped
 from .excuses import are_copies
 
 _SYMPTOM = "{subject} {gets|get} gradients but {is|are} in no optimizer"
@@ -56,29 +62,29 @@ class NotOptimized(Check):
     uses = frozenset({Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        params, fed = record.params, record.params.nothing()
-        if record.loose_gradient is not None:
-            fed = record.loose_gradient & (record.events.received if record.events else True)
-        if (params.optimized | ~params.trainable).all() and not self.memory.column("audits", 0).any():
+        params = record.params
+        if record.loose_gradient is None:
             return
-        excused = self.recovered(record, "") | params.must_not_change
-        counts = self.memory.tally("audits", record.step, fed & ~excused, excused)
-        is_copy = self.memory.column("is_copy", False)
-        enough = 1 if record.final else _AUDITS if record.automatic else _AUDITS_IF_MANUAL
-        yield from look_again(fed & (counts > 0) & (counts < enough), Need.AUDIT)
-        new = np.flatnonzero(fed & (counts == 1) & ~params.had_any).tolist()
+        fed = record.loose_gradient & ~self.rules_out(record, "") & ~params.must_not_change
+        if record.events:
+            fed &= record.events.received
+        is_copy, was_compared = self.memory.column("is_copy", False), self.memory.column("was_compared", False)
+        new = np.flatnonzero(fed & ~was_compared & ~params.had_any).tolist()
+        was_compared |= fed
         if new and not any(slot in params.replaced_at for slot in new) and are_copies(record, new):
             is_copy[new] = True
-        for (where, copy), slots in grouped(counts >= enough, lambda s: (params.replaced_at.get(s), bool(is_copy[s]))):
-            since = self.memory.since("audits", slots)
+        confirm = Confirm(times=_AUDITS if record.automatic else _AUDITS_IF_MANUAL, on=Need.AUDIT, or_at_end=True)
+        for (where, copy), slots in grouped(fed, lambda slot: (params.replaced_at.get(slot), bool(is_copy[slot]))):
             if where:
                 text = "a new tensor was registered as {subject} after the optimizer was built"
                 advice = "change the values in place, or give the new tensor to the optimizer with `add_param_group`"
-                yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, Cause("replaced", text, advice, where), since=since)
+                confidence, cause = Confidence.PROVEN, Cause("replaced", text, advice, where)
+            elif copy:
+                confidence, cause = Confidence.HARMLESS, _COPY
             else:
-                confidence, cause = (Confidence.HARMLESS, _COPY) if copy else (Confidence.PROVEN, _LEFT_OUT)
-                yield Suspicion(slots, confidence, _SYMPTOM, cause, since=since)
+                confidence, cause = Confidence.PROVEN, _LEFT_OUT
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, confirm=confirm)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
         return params.optimized | ~params.trainable | params.updated_externally

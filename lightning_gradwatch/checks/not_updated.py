@@ -9,9 +9,18 @@ from ..core.facts import Fact, Job
 from ..core.naming import figure
 from ..core.record import StepRecord
 from ..core.statistics import reference_level
-from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    SHORT_FIT,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..findings import Severity
-from .base import Check, grouped, look_again
+from .base import Check, grouped
 from .excuses import biases_of, too_small
 
 _PROOF = 5
@@ -69,52 +78,51 @@ class NotUpdated(Check):
     needs = frozenset({Fact.WEIGHT_CHANGES})
     uses = frozenset({Fact.GRAD_EVENTS, Fact.UNUSED_GRADIENTS})
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params = record.params
         chosen = params.learning & ~params.updated_externally & ~params.must_not_change
-        still = self._count_standstills(record)
+        still = self._stood_still(record)
         if not (still.any() or (np.maximum(params.resting_since, params.owed_since) >= 0).any()):
             return
         yield from self._resting(record, chosen & params.had_nonzero & (params.resting_since >= 0), still)
-        yield from self._stuck(record, chosen & ~params.has_moved & (params.resting_since < 0) & (still > 0), still)
-        yield from self._stalled(record, chosen, still)
-        if len(slots := np.flatnonzero(chosen & (params.owed_since >= 0) & (params.last_step < 0))):
+        yield from _stuck(record, chosen & still & ~params.has_moved & (params.resting_since < 0))
+        yield from _stalled(record, chosen, still)
+        never_stepped = chosen & (params.owed_since >= 0) & (params.last_step < 0)
+        for since, slots in grouped(never_stepped, lambda slot: int(params.owed_since[slot])):
             # In a plain loop that never steps, all backward passes fall within one step.
             endless = record.events is not None and record.events.passes >= SHORT_FIT and not record.events.used.any()
             confidence = Confidence.PROVEN if endless else Confidence.UNPROVEN
-            owed = params.owed_since[slots]
-            yield Suspicion(slots, confidence, _SYMPTOM, _NEVER_STEPPED, record.step - owed, since=int(owed.min()))
+            yield Suspicion(slots, confidence, _SYMPTOM, _NEVER_STEPPED, since=since)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
         moved = record.changes.moved if record.changes else params.nothing()
         by_kind = {"never_stepped": params.last_step >= 0, "zero_rate": params.resting_since < 0}
         recovered: Mask = moved | params.updated_externally | ~params.trainable | by_kind.get(kind, False)
         return recovered
 
-    def _count_standstills(self, record: StepRecord) -> Ints:
+    def _stood_still(self, record: StepRecord) -> Mask:
+        """Return the tensors that an audited update has left as they were, unless their rate is still rising."""
         params, changes = record.params, record.changes
         if changes is None:
-            return self.memory.tally("audits", record.step, params.nothing(), params.nothing())
+            return params.nothing()
         rate = self.memory.column("rate_when_audited", np.nan)
         warming_up = params.lr > rate
         rate[changes.stepped] = params.lr[changes.stepped]
-        unmoved = changes.stepped & ~changes.moved & (params.absent == 0) & ~warming_up
-        return self.memory.tally("audits", record.step, unmoved, changes.moved | warming_up)
+        still: Mask = changes.stepped & ~changes.moved & (params.absent == 0) & ~warming_up
+        return still
 
-    def _resting(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
+    def _resting(self, record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Observation]:
         params = record.params
         if not chosen.any():
             return
         rest = params.steps - params.resting_since
         enough = np.maximum(_PROOF, np.minimum(self.memory.patience, params.resting_since // _REST_DIVISOR))
-        if (early := chosen & (rest < enough)).any():
-            yield from look_again(early, Need.AUDIT, int((enough - rest)[early].min()))
-        yield from look_again(chosen & ~early & (still == 0) & (not record.audited), Need.AUDIT)
+        if not record.audited:
+            yield Request(Need.AUDIT, chosen)
         others_move = bool((params.learning & (params.resting_since < 0)).any())
-        for (scheduled, fell), slots in grouped(
-            chosen & ~early & (still > 0), lambda s: (params.scheduled[s], params.has_moved[s])
-        ):
+        groups = grouped(chosen & still, lambda s: (params.scheduled[s], params.has_moved[s], int(enough[s])))
+        for (scheduled, fell, times), slots in groups:
             text = f"the learning rate has been 0 for {rest[slots].min()} steps"
             advice = "set a learning rate above 0, or freeze {subject} with `requires_grad_(False)`"
             if scheduled:
@@ -122,48 +130,49 @@ class NotUpdated(Check):
                 advice = _CHECK_THE_SCHEDULE
             confidence = Confidence.UNPROVEN if scheduled and others_move else Confidence.PROVEN
             since = max(0, record.step + 1 - int(rest[slots].max()))
-            yield Suspicion(slots, confidence, _SYMPTOM, Cause("zero_rate", text, advice), rest[slots], since=since)
+            cause, confirm = Cause("zero_rate", text, advice), Confirm(times, on=Need.AUDIT)
+            yield Suspicion(slots, confidence, _SYMPTOM, cause, confirm=confirm, lasted=rest[slots], since=since)
 
-    def _stalled(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
-        """All that an optimizer moved has come to rest at a rate above 0, and the loss says that it is too early."""
-        params = record.params
-        for optimizer in record.optimizers if record.loss.near_start else ():
-            slots = optimizer.slots[(chosen & (params.absent == 0) & (params.resting_since < 0))[optimizer.slots]]
-            # A weight that is nearly 0 still takes up an update that is too small for all the others.
-            resting = (still[slots] > 0) | (params.update_rms[slots] < _NO_UPDATE)
-            slots, rate = slots[(still[slots] > 0) & params.has_moved[slots]], params.lr[slots].max(initial=0)
-            if not len(slots) or not resting.all():
-                continue
-            if still[slots].min() < _PROOF and not record.final:
-                yield from look_again(slots, Need.AUDIT)
-            elif still[slots].min() > 1:
-                cause, since = _why_stalled(record, slots, rate), self.memory.since("audits", slots)
-                yield Suspicion(slots, Confidence.PROVEN, _STALLED, cause, since=since, severity=Severity.WARNING)
 
-    def _stuck(self, record: StepRecord, chosen: Mask, still: Ints) -> Iterator[Suspicion]:
-        params = record.params
-        if not chosen.any():
-            return
-        faint = chosen & (params.log10_rms < reference_level(params.log10_rms[params.learning]) - _ORDERS_FAINTER)
-        chosen = chosen & ~too_small(params) & ~biases_of(params, faint, params.has_moved)
-        yield from look_again(chosen & (still < _PROOF), Need.AUDIT)
-        update = params.lr * np.minimum(1, 10**params.log10_rms)  # Adam's or SGD's, whichever is smaller
+def _stalled(record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Suspicion]:
+    """All that an optimizer moved has come to rest at a rate above 0, and the loss says that it is too early."""
+    params = record.params
+    if not record.loss.near_start:
+        return
+    chosen = chosen & (params.absent == 0) & (params.resting_since < 0)
+    for optimizer in record.optimizers:
+        slots = optimizer.slots[chosen[optimizer.slots]]
+        # A weight that is nearly 0 still takes up an update that is too small for all the others.
+        all_rest = (still[slots] | (params.update_rms[slots] < _NO_UPDATE)).all()
+        stopped = slots[still[slots] & params.has_moved[slots]]
+        if all_rest and len(stopped):
+            cause = _why_stalled(record, stopped, params.lr[slots].max())
+            confirm = Confirm(times=2 if record.final else _PROOF, on=Need.AUDIT)
+            yield Suspicion(stopped, Confidence.PROVEN, _STALLED, cause, confirm=confirm, severity=Severity.WARNING)
 
-        def rounding_dtype(slot: int) -> str:
-            dtype = params.dtypes[slot]
-            too_large = update[slot] >= _SPACING.get(dtype, 0) * params.weight_rms[slot]
-            return dtype if params.lr[slot] > 0 and not too_large else ""
 
-        for dtype, slots in grouped(chosen & (still >= _PROOF), rounding_dtype):
-            text = f"the update rounds away in {dtype}, at a learning rate of {params.lr[slots].max():.1e}"
-            advice = (
-                "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
-            )
-            cause = Cause("rounding", text, advice) if dtype else _UNEXPLAINED
-            confidence = Confidence.PROVEN if dtype else Confidence.UNPROVEN
-            yield Suspicion(
-                slots, confidence, _SYMPTOM, cause, params.steps[slots], since=self.memory.since("audits", slots)
-            )
+def _stuck(record: StepRecord, chosen: Mask) -> Iterator[Suspicion]:
+    """The tensors have never moved, although their rate is above 0."""
+    params = record.params
+    if not chosen.any():
+        return
+    faint = chosen & (params.log10_rms < reference_level(params.log10_rms[params.learning]) - _ORDERS_FAINTER)
+    chosen = chosen & ~too_small(params) & ~biases_of(params, faint, params.has_moved)
+    update = params.lr * np.minimum(1, 10**params.log10_rms)  # Adam's or SGD's, whichever is smaller
+
+    def rounding_dtype(slot: int) -> str:
+        dtype = params.dtypes[slot]
+        too_large = update[slot] >= _SPACING.get(dtype, 0) * params.weight_rms[slot]
+        return dtype if params.lr[slot] > 0 and not too_large else ""
+
+    confirm = Confirm(times=_PROOF, on=Need.AUDIT)
+    for dtype, slots in grouped(chosen, rounding_dtype):
+        if not dtype:
+            yield Suspicion(slots, Confidence.UNPROVEN, _SYMPTOM, _UNEXPLAINED, confirm=confirm)
+            continue
+        text = f"the update rounds away in {dtype}, at a learning rate of {params.lr[slots].max():.1e}"
+        advice = "keep the weights in a wider dtype (mixed precision does), raise the rate, or rescale the parameter"
+        yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, Cause("rounding", text, advice), confirm=confirm)
 
 
 def _why_stalled(record: StepRecord, slots: Ints, rate: float) -> Cause:
@@ -181,4 +190,4 @@ def _why_stalled(record: StepRecord, slots: Ints, rate: float) -> Cause:
         )
     size = figure(10 ** params.log10_rms[slots].max())
     text += f", at a learning rate of {figure(rate)} and with gradients of RMS {size} or less"
-    return Cause("stalled", text, "raise the learning rate", follows=("exploding_grad", "zero_grad", "vanishing_grad"))
+    return Cause("stalled", text, "raise the learning rate", may_follow=True)

@@ -10,9 +10,18 @@ import numpy as np
 from ..analysis.operations import label_of
 from ..core.memory import Memory
 from ..core.record import ALWAYS_HINT, StepRecord
-from ..core.suspicion import EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import (
+    EXCUSED,
+    Cause,
+    Confidence,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+    Verdict,
+)
 from ..core.trace import Source, Write
-from .base import grouped, look_again
+from .base import grouped
 
 _MOST_UNTRACED = 6
 """A write that so many traces have missed is out of their sight."""
@@ -24,52 +33,71 @@ _SYMPTOM = "{subject} {is|are} changed outside the optimizer's step"
 _KEEP_IT = "write to a copy instead; if the change is meant, register a buffer in place of a parameter"
 
 
-def outside_writes(record: StepRecord, memory: Memory) -> Iterator[Suspicion]:
-    params, changes, dismissed = record.params, record.changes, memory.dismissed
-    written = changes.written.copy() if changes else params.nothing()
-    if record.touched is not None:  # a version counter also moves when the values do not
-        written |= record.touched & ~(changes.compared & changes.stepped if changes else params.nothing())
-    if record.trace:
-        written[[slot for slot, writes in record.trace.writes.items() if any(w.onto_itself for w in writes)]] = True
-    if not written.any():
-        return
-    written &= params.exists & ~params.writes_hidden & (~params.is_buffer | params.must_not_change)
-    if record.batches <= 1:  # initialisation from the first batch
-        written &= ~params.learning | params.must_not_change
-    written &= ~params.is_pruned | params.must_not_change  # lottery-ticket pruning rewinds them on purpose
-    if changes:
-        dismissed |= changes.follows & ~params.learning & ~params.must_not_change
-    dismissed |= written & memory.settled
+class OutsideWrites:
+    """Counts the writes to each tensor, and keeps the verdict of the latest trace that showed one."""
 
-    for (verdict, wait), slots in grouped(written & ~dismissed, lambda slot: _assess(record, memory, slot)):
-        if wait:
-            need = Need.AUDIT if record.untraceable else Need.TRACE
-            yield from look_again(slots, need)
-            yield from look_again(slots, need, wait, at_epoch_end=record.starts_epoch)
-        else:
-            dismissed[slots] = verdict.confidence is not Confidence.UNPROVEN
-        lasted, since = np.full(len(slots), record.batches), min(memory.sightings["write"][s].first for s in slots)
-        yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, lasted, since=since)
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._verdicts: dict[int, Verdict] = {}
 
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
+        memory = self._memory
+        params, changes, dismissed = record.params, record.changes, memory.dismissed
+        written = changes.written.copy() if changes else params.nothing()
+        if record.touched is not None:  # a version counter also moves when the values do not
+            written |= record.touched & ~(changes.compared & changes.stepped if changes else params.nothing())
+        if record.trace:
+            written[[slot for slot, writes in record.trace.writes.items() if any(w.onto_itself for w in writes)]] = True
+        if not written.any():
+            return
+        written &= params.exists & ~params.writes_hidden & (~params.is_buffer | params.must_not_change)
+        if record.batches <= 1:  # initialisation from the first batch
+            written &= ~params.learning | params.must_not_change
+        written &= ~params.is_pruned | params.must_not_change  # lottery-ticket pruning rewinds them on purpose
+        if changes:
+            dismissed |= changes.follows & ~params.learning & ~params.must_not_change
+        dismissed |= written & memory.settled
 
-def _assess(record: StepRecord, memory: Memory, slot: int) -> tuple[Verdict, int]:
-    """The verdict so far, and in how many steps to look again, or 0 if it is final."""
-    params, changes = record.params, record.changes
-    seen = memory.see("write", slot, record.step)
-    # How many of the writes took back an update, or changed much of the weight.
-    harmful = seen.details["harmful"] = seen.details.get("harmful", 0) + int(_is_harmful(record, slot))
-    really_written = changes is not None and bool(changes.written[slot])
-    if writes := record.trace.writes.get(slot) if record.trace else None:
-        seen.verdict = _judge(record, slot, writes, seen.count, harmful)
-    elif seen.verdict is None:
-        if record.untraceable or seen.count >= _MOST_UNTRACED:
-            return _blind(record, slot, seen.count, harmful), seen.gap if seen.count < _HABIT else 0
-        if params.must_not_change[slot] and really_written and seen.gap > 1:
-            return _blind(record, slot, seen.count, harmful), 0
-        return _blind(record, slot, 1, 0) if really_written and not params.learning[slot] else EXCUSED, seen.gap
-    if seen.count < seen.verdict.after:
-        return replace(seen.verdict, confidence=Confidence.HARMLESS) if record.starts_epoch else EXCUSED, seen.gap
-    return seen.verdict, 0
+        written &= ~dismissed
+        writes, first, last = (
+            memory.column("writes", 0),
+            memory.column("first_write", -1),
+            memory.column("last_write", -1),
+        )
+        gaps = np.where(writes > 0, record.step - last, 1)
+        first[written & (writes == 0)] = record.step
+        last[written] = record.step
+        writes[written] += 1
+        for (verdict, gap, is_final), slots in grouped(
+            written, lambda slot: self._assess(record, slot, int(gaps[slot]))
+        ):
+            if is_final:
+                dismissed[slots] = verdict.confidence is not Confidence.UNPROVEN
+            else:  # the write may come on every step, after the same gap as before, or between epochs
+                need = Need.AUDIT if record.untraceable else Need.TRACE
+                yield Request(need, slots)
+                yield Request(need, slots, in_steps=gap, across_epochs=record.starts_epoch)
+            since = int(first[slots].min())
+            yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, since=since)
+
+    def _assess(self, record: StepRecord, slot: int, gap: int) -> tuple[Verdict, int, bool]:
+        """Return the verdict so far, the steps since the previous write, and whether the verdict is final."""
+        params, changes = record.params, record.changes
+        harmful_writes = self._memory.column("harmful_writes", 0)
+        harmful_writes[slot] += _is_harmful(record, slot)
+        count, harmful = int(self._memory.column("writes", 0)[slot]), int(harmful_writes[slot])
+        if record.trace and (writes := record.trace.writes.get(slot)):
+            self._verdicts[slot] = _judge(record, slot, writes, count, harmful)
+        if verdict := self._verdicts.get(slot):
+            if count >= verdict.times:
+                return verdict, gap, True
+            return replace(verdict, confidence=Confidence.HARMLESS) if record.starts_epoch else EXCUSED, gap, False
+        really_written = changes is not None and bool(changes.written[slot])
+        if record.untraceable or count >= _MOST_UNTRACED:
+            return _blind(record, slot, count, harmful), gap, count >= _HABIT
+        if params.must_not_change[slot] and really_written and gap > 1:
+            return _blind(record, slot, count, harmful), gap, True
+        return _blind(record, slot, 1, 0) if really_written and not params.learning[slot] else EXCUSED, gap, False
 
 
 def _is_harmful(record: StepRecord, slot: int) -> bool:
@@ -109,11 +137,11 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], count: int, harmf
     phase = _phase(record, slot)
 
     def fault(
-        write: Write, text: str, advice: str, confidence: Confidence = Confidence.PROVEN, after: int = 0
+        write: Write, text: str, advice: str, confidence: Confidence = Confidence.PROVEN, times: int = 1
     ) -> Verdict:
         label = "an assignment to `.data`" if write.op.name == "data=" else label_of(write.op)
         label = "`load_state_dict`" if write.op.where.via == "load_state_dict" else label
-        return Verdict(confidence, Cause("written", f"{label} {text}", advice, write.op.where), after)
+        return Verdict(confidence, Cause("written", f"{label} {text}", advice, write.op.where), times)
 
     if params.must_not_change[slot]:
         return fault(writes[-1], f"writes to {{subject}} {phase}, although `frozen` lists {{it|them}}", _KEEP_IT)
@@ -147,9 +175,9 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], count: int, harmf
             own[-1],
             f"overwrites {{subject}} {phase}, which discards what was learned",
             advice,
-            after=2 if informed else 0,
+            times=2 if informed else 1,
         )
     constraint = sources & (Source.BOUND | Source.OUTSIDE) or not own[-1].whole or own[-1].hidden
     if harmful >= 2 and not constraint:
         return fault(own[-1], f"rewrites {{subject}} {phase}, which undoes the optimizer's work", advice)
-    return Verdict(Confidence.PENDING, after=count + 1) if harmful == count and not constraint else EXCUSED
+    return Verdict(Confidence.EXCUSED, times=count + 1) if harmful == count and not constraint else EXCUSED

@@ -6,8 +6,14 @@ from typing import ClassVar
 
 from ..core.arrays import Mask
 from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Suspicion,
+)
+from ..core.where import Where
 from ..findings import Severity
 from .base import Check, grouped
 
@@ -59,11 +65,15 @@ class RankMismatch(Check):
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
     support: ClassVar = dict.fromkeys(("One device", "bf16-mixed", "GradScaler", "Compiled"), "-")
 
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._written_at: dict[int, Where] = {}
+
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.unreduced is None:
             return
         for slot, writes in record.trace.writes.items() if record.trace else ():
-            self.memory.see("write", slot, record.step).where = writes[-1].op.where
+            self._written_at[slot] = writes[-1].op.where
         if record.mismatch is None:
             return
         params, mismatch = record.params, record.mismatch
@@ -75,18 +85,18 @@ class RankMismatch(Check):
                 return _UNREDUCED
             if mismatch.gradients[slot]:
                 return _not_averaged(int(agreed_at[slot]))
-            if written := self.memory.sightings["write"].get(slot):
-                return Cause("written", "each rank writes values of its own to {subject}", _ADVICE, written.where)
+            if where := self._written_at.get(slot):
+                return Cause("written", "each rank writes values of its own to {subject}", _ADVICE, where)
             return _UNKNOWN
 
         # On a step that DDP is about to fail on, it has averaged nothing, and `no_grad` says why.
         fails = record.fatal_unused is not None
         for found, slots in grouped(mismatch.weights, cause):
-            found = replace(found, follows=("no_grad",)) if fails else found
+            found = replace(found, may_follow=fails)
             yield Suspicion(slots, Confidence.PROVEN, "{subject} {differs|differ} between ranks", found)
         agreed_at[~mismatch.weights & ~mismatch.gradients & params.had_nonzero] = record.step
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         return record.params.nothing() if record.mismatch is None else ~record.mismatch.weights
 
 

@@ -8,7 +8,11 @@ from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
 from ..core.naming import figure, listing
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Suspicion,
+)
 from ..findings import Severity
 from .base import Check
 
@@ -47,8 +51,6 @@ class ResumeMismatch(Check):
     needs = frozenset({Fact.RESUME})
     uses = frozenset({Fact.TRACE})
     names_lie_outside_the_model = True
-    stops_learning = False
-    never_meant = ()
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (found := record.resume) is None:

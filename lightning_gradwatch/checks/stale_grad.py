@@ -7,9 +7,15 @@ import numpy as np
 from ..core.arrays import Mask
 from ..core.facts import Fact, Job
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Suspicion,
+)
 from ..findings import Severity
-from .base import Check, look_again
+from .base import Check
 
 _SYMPTOM = "the gradient of {subject} piles up"
 _PILED = Cause(
@@ -60,18 +66,13 @@ class StaleGrad(Check):
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (events := record.events) is None:
             return
-        stale = (events.piled | events.leftover) & record.params.learning
-        counts = self.memory.tally("steps", record.step, stale, events.used)
-        if not counts.any():
-            return
-        yield from look_again(counts == 1, Need.AUDIT)
-        for cause, chosen in (
+        for cause, stale in (
             (_IN_CLOSURE if events.piled_in_closure else _PILED, events.piled),
             (_LEFTOVER, events.leftover & ~events.piled),
         ):
-            if len(slots := np.flatnonzero(stale & chosen & (counts >= 2))):
-                yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause, since=self.memory.since("steps", slots))
+            if len(slots := np.flatnonzero(stale & record.params.learning)):
+                yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause, confirm=Confirm(times=2, on=Need.AUDIT))
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         events = record.events
         return events.used & ~events.piled & ~events.leftover if events else record.params.nothing()

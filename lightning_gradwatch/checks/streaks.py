@@ -1,79 +1,110 @@
-"""Follows a symptom that lasts over steps: asks for a trace, remembers its verdict, and confirms it."""
+"""Keeps the verdict of a trace for as long as a tensor's symptom lasts, so that few steps need tracing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..core.arrays import Ints, Mask
-from ..core.memory import Memory, Sighting
 from ..core.params import Params
 from ..core.record import StepRecord
-from ..core.suspicion import A_FEW_STEPS, EXCUSED, UNKNOWN, Cause, Confidence, Need, Suspicion, Verdict
-from ..core.trace import Trace
+from ..core.suspicion import A_FEW_STEPS, EXCUSED, Confidence, Confirm, Need, Observation, Request, Suspicion, Verdict
 from .base import grouped
 
 Judge = Callable[[int], Verdict | None]
+"""A judge gives its verdict on a slot, or None if the trace does not explain the symptom."""
 _RETRACE_FACTOR = 4
 """A streak is traced again once it is this many times as long, so a lasting one costs few traces."""
 
 
 @dataclass(frozen=True)
 class Streaks:
-    """The parameters that show a symptom at present."""
+    """The tensors that have a symptom at present. Each array has a value for every slot."""
 
-    symptom: str
     chosen: Mask
-    since: Ints
-    """Tells one streak of a parameter from the next."""
-    lasted: Ints
-    due: Mask
-    """Long enough to be worth a trace."""
     began: Ints
     """The step on which each streak began."""
-    showing: Mask | None = None
-    """If a streak may have gaps: those that show the symptom on this very step."""
-    topic: str = "streak"
+    lasted: Ints
+    due: Mask
+    """These streaks are long enough to be worth a trace."""
 
-    def suspicions(
-        self, record: StepRecord, memory: Memory, judge_with: Callable[[Trace], Judge], blind: Callable[[int], Verdict]
-    ) -> Iterator[Suspicion]:
-        """`blind` judges where a trace cannot."""
-        trace, traced = record.trace, memory.sightings[self.topic]
-        showing = self.chosen if self.showing is None else self.chosen & self.showing
-        if trace and showing.any():
-            judge = judge_with(trace)
-            for slot in filter(trace.pass_of.__contains__, np.flatnonzero(showing).tolist()):
-                verdict = judge(slot) or blind(slot)
-                traced[slot] = Sighting(count=int(self.lasted[slot]), first=int(self.since[slot]), verdict=verdict)
-        groups = grouped(self.chosen, lambda slot: self._assess(record, slot, traced.get(slot), blind))
-        for (confidence, cause, wait, never_any), slots in groups:
-            need = Need.TRACE if wait and confidence is not Confidence.PROVEN else Need.NOTHING
-            suspicion = Suspicion(slots, confidence, self.symptom, cause, self.lasted[slots], never_any)
-            yield replace(suspicion, need=need, wait=wait, since=int(self.began[slots].min()))
 
-    def _assess(
-        self, record: StepRecord, slot: int, traced: Sighting | None, blind: Callable[[int], Verdict]
-    ) -> tuple[Confidence, Cause, int, bool]:
-        """Also in how many steps to trace again, or 0, and whether the parameter has never had a gradient."""
-        length, never_any = int(self.lasted[slot]), not record.params.had_any[slot]
+@dataclass(frozen=True)
+class _Traced:
+    """A verdict, and the start and length of the streak when it was given."""
+
+    verdict: Verdict
+    began: int
+    lasted: int
+
+
+class Verdicts:
+    """The latest verdict on each tensor that has one symptom."""
+
+    def __init__(self, symptom: str) -> None:
+        self._symptom = symptom
+        self._traced: dict[int, _Traced] = {}
+
+    def update(self, record: StepRecord, streaks: Streaks, showing: Mask, judge: Judge) -> None:
+        """Judge the tensors that show the symptom on this traced step."""
+        assert record.trace
+        for slot in filter(record.trace.pass_of.__contains__, np.flatnonzero(showing).tolist()):
+            self._traced[slot] = _Traced(
+                judge(slot) or _UNEXPLAINED, int(streaks.began[slot]), int(streaks.lasted[slot])
+            )
+
+    def observations(
+        self, record: StepRecord, streaks: Streaks, blind: Callable[[int], Verdict]
+    ) -> Iterator[Observation]:
+        """Yield a suspicion for each verdict, and ask for traces. `blind` judges what no trace explains."""
         last_chance = record.final or bool(record.untraceable)
-        if traced and traced.verdict and traced.first == self.since[slot]:
-            verdict, traced_at = traced.verdict, traced.count
-        elif last_chance:
-            verdict, traced_at = blind(slot) if self.due[slot] or never_any else EXCUSED, length
-        else:
-            return Confidence.PENDING, UNKNOWN, 1 if self.due[slot] else 0, False
-        confidence = verdict.confidence
-        wait = 1 if length >= _RETRACE_FACTOR * traced_at else 0
-        if traced_at < verdict.after:
-            confidence = Confidence.UNPROVEN if never_any or last_chance else Confidence.PENDING
-            wait = max(1, verdict.after - length)
-        elif confidence is Confidence.HARMLESS and length < A_FEW_STEPS:
-            confidence = Confidence.PENDING
-        return confidence, verdict.cause, 0 if last_chance else wait, never_any
+        wants_trace, lasted = record.params.nothing(), streaks.lasted.copy()
+        never_any = ~record.params.had_any
+        verdicts = {}
+        for slot in np.flatnonzero(streaks.chosen).tolist():
+            traced = self._traced.get(slot)
+            if traced is None or traced.began != streaks.began[slot]:
+                wants_trace[slot] = streaks.due[slot]
+                verdicts[slot] = blind(slot) if last_chance and (streaks.due[slot] or never_any[slot]) else EXCUSED
+                continue
+            verdicts[slot] = blind(slot) if traced.verdict is _UNEXPLAINED else traced.verdict
+            if verdicts[slot].confidence is not Confidence.PROVEN:
+                wants_trace[slot] = lasted[slot] >= _RETRACE_FACTOR * traced.lasted
+            elif not last_chance:
+                lasted[slot] = traced.lasted  # proof needs a trace that has seen the whole streak
+        if not last_chance:
+            yield Request(Need.TRACE, wants_trace)
+        for (verdict, is_sure_at_end), slots in grouped(streaks.chosen, lambda s: (verdicts[s], bool(never_any[s]))):
+            confirm = {
+                Confidence.PROVEN: Confirm(verdict.times, on=Need.TRACE, or_at_end=is_sure_at_end),
+                Confidence.UNPROVEN: Confirm(or_at_end=is_sure_at_end),
+                Confidence.HARMLESS: Confirm(A_FEW_STEPS, on=Need.NOTHING),
+            }.get(verdict.confidence)
+            if confirm:
+                since = int(streaks.began[slots].min())
+                yield Suspicion(
+                    slots,
+                    verdict.confidence,
+                    self._symptom,
+                    verdict.cause,
+                    confirm=confirm,
+                    lasted=lasted[slots],
+                    since=since,
+                )
+
+
+_UNEXPLAINED = Verdict(Confidence.EXCUSED)
+
+
+def located(record: StepRecord, slots: Ints, symptom: str, judge: Judge) -> Iterator[Suspicion]:
+    """Group tensors by the verdict of this record's trace, for `Check.locate`."""
+    assert record.trace
+    traced = record.params.mask([slot for slot in slots.tolist() if slot in record.trace.pass_of])
+    for verdict, group in grouped(traced, judge):
+        if verdict:
+            yield Suspicion(group, verdict.confidence, symptom, verdict.cause)
 
 
 def proof_after(params: Params, slot: int) -> int:

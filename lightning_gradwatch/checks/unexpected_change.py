@@ -8,13 +8,22 @@ import numpy as np
 from ..core.arrays import Mask
 from ..core.changes import WeightChanges
 from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.naming import owner
 from ..core.record import StepRecord
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..core.where import NOWHERE, Where
 from ..findings import Severity
-from .base import Check, grouped, look_again, with_hint
-from .outside_writes import outside_writes
+from .base import Check, grouped, with_hint
+from .outside_writes import OutsideWrites
 
 _FROZEN = "{subject} {is|are} frozen but {changes|change}"
 _TWICE = "{subject} {is|are} stepped twice on the same gradient"
@@ -63,14 +72,21 @@ class UnexpectedChange(Check):
     uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.OUTSIDE_WRITES})
     support: ClassVar = dict.fromkeys(("FSDP", "ZeRO 1-3"), "for `frozen`")
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._outside_writes = OutsideWrites(memory)
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         yield from self._stepped_twice(record)
         if record.changes:
             yield from self._moved_by_a_step(record, record.changes)
             yield from self._statistics(record, record.changes)
-        yield from outside_writes(record, self.memory)
+        yield from self._outside_writes.inspect(record)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
+        if record.events and kind == "twice":
+            # A second step that comes after the batch can fall outside an audit, so a finding stays open.
+            return record.events.used & ~record.events.twice & ~self.memory.settled
         if record.changes and kind == "momentum":
             return record.changes.stepped & (
                 ~record.changes.moved | (record.params.trainable & (record.params.absent == 0))
@@ -81,17 +97,13 @@ class UnexpectedChange(Check):
         if record.listed_twice:
             cause = Cause("listed_twice", "the optimizer's list holds {it|them} twice", "pass each parameter once")
             yield Suspicion(np.array(record.listed_twice, np.int64), Confidence.PROVEN, _TWICE, cause)
-        if record.events:
-            counts = self.memory.tally("twice", record.step, record.events.twice, record.events.used)
-            yield from look_again(counts == 1, Need.AUDIT)
-            if len(slots := np.flatnonzero(record.events.twice & (counts >= 2))):
-                text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
-                cause = Cause(
-                    "twice", text, "give each parameter to one optimizer, and step it once", record.events.twice_at
-                )
-                yield Suspicion(slots, Confidence.PROVEN, _TWICE, cause, since=self.memory.since("twice", slots))
+        if record.events and len(slots := np.flatnonzero(record.events.twice)):
+            text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
+            advice = "give each parameter to one optimizer, and step it once"
+            cause = Cause("twice", text, advice, record.events.twice_at)
+            yield Suspicion(slots, Confidence.PROVEN, _TWICE, cause, confirm=Confirm(times=2, on=Need.AUDIT))
 
-    def _moved_by_a_step(self, record: StepRecord, changes: WeightChanges) -> Iterator[Suspicion]:
+    def _moved_by_a_step(self, record: StepRecord, changes: WeightChanges) -> Iterator[Observation]:
         params, trace = record.params, record.trace
         if not (changes.moved_while_frozen | params.dropped | params.must_not_change).any():
             return
@@ -111,22 +123,18 @@ class UnexpectedChange(Check):
         zeroed = params.dropped & ~params.is_none & (params.absent > 0)
         silenced = moved & zeroed & (params.absent >= _DROPPED_STEPS)
         moved_by_momentum = (moved & ~params.trainable) | silenced
-        yield from look_again(zeroed & (params.absent < _DROPPED_STEPS), Need.AUDIT)
+        yield Request(Need.AUDIT, zeroed & (params.absent < _DROPPED_STEPS))
 
         def line(slot: int) -> Where:
             fills = (clear.where for clear in (trace.clears.get(slot, []) if trace else []) if clear.zero_fill)
             return next(fills, NOWHERE)
 
-        if trace is None and not record.untraceable and not record.final:
-            yield from look_again(moved_by_momentum, Need.TRACE)
-        else:
-            for where, slots in grouped(moved_by_momentum, line):
-                text = "the gradient is zero or left over rather than None, so momentum and weight decay still act"
-                advice = "set `.grad = None`, as `zero_grad()` does by default, or take {it|them} out of the optimizer"
-                symptom = "{subject} {moves|move} without a gradient" if silenced[slots].any() else _FROZEN
-                yield Suspicion(
-                    slots, Confidence.PROVEN, symptom, Cause("momentum", text, with_hint(advice, record), where)
-                )
+        for where, slots in grouped(moved_by_momentum, line):
+            text = "the gradient is zero or left over rather than None, so momentum and weight decay still act"
+            advice = "set `.grad = None`, as `zero_grad()` does by default, or take {it|them} out of the optimizer"
+            symptom = "{subject} {moves|move} without a gradient" if silenced[slots].any() else _FROZEN
+            cause = Cause("momentum", text, with_hint(advice, record), where)
+            yield Suspicion(slots, Confidence.PROVEN, symptom, cause, confirm=Confirm(on=Need.TRACE))
         forbidden = params.must_not_change & (
             (moved & ~moved_by_momentum) | (changes.moved_while_frozen & ~changes.stepped)
         )

@@ -5,11 +5,20 @@ from collections.abc import Iterator
 
 from ..core.arrays import NO_SLOTS
 from ..core.facts import Fact, Job
-from ..core.naming import fingerprint
 from ..core.record import StepRecord, UnregisteredTensor
-from ..core.suspicion import UNTIL_THE_END, Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    AT_ONCE,
+    ON_TWO_TRACES,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..findings import Severity
-from .base import Check
+from .base import Check, has_backward_trace
 
 _SYMPTOM = "{subject} {is|are} missing from `parameters()`"
 _MOST_SECOND_LOOKS = 4
@@ -73,31 +82,36 @@ class Unregistered(Check):
     uses = frozenset({Fact.TRACE})
     names_lie_outside_the_model = True
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    _second_looks = 0
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         tensors = [tensor for tensor in record.unregistered or () if not tensor.handled or tensor.optimized]
         if record.trace is None:  # only a trace shows that the gradient of an input is being taken
             tensors = [tensor for tensor in tensors if tensor.is_parameter]
-        birthplaces = {str(tensor.born_at.location) for tensor in tensors if _is_fresh(tensor)}
-        births = {place: self.memory.see("birth", fingerprint(place), record.step).count for place in birthplaces}
-        groups: defaultdict[tuple[Confidence, Cause, int], list[str]] = defaultdict(list)
-        doubtful = False
+        groups: defaultdict[tuple[Confidence, Cause, Confirm], list[str]] = defaultdict(list)
         for tensor in tensors:
-            if _is_fresh(tensor) and births[str(tensor.born_at.location)] >= 2:
+            if _is_fresh(tensor) and not (record.final and tensor.path and record.batches == 1):
                 text = "the layer is built anew on every step, so it never keeps what it learns"
                 cause = Cause("rebuilt", text, "build it once, in `__init__`", tensor.born_at)
-                groups[Confidence.PROVEN, cause, 0] += [tensor.path] if tensor.path else []
-                continue
-            doubtful |= not tensor.seen_before and not tensor.optimized and (tensor.is_parameter or bool(tensor.path))
-            if tensor.path and (tensor.seen_before or tensor.is_parameter) and (verdict := _judge(tensor)):
-                groups[(*verdict, 0 if tensor.seen_before else UNTIL_THE_END)].append(tensor.path)
-        for (confidence, cause, after), names in groups.items():
+                groups[Confidence.PROVEN, cause, Confirm(2, on=Need.TRACE)] += [tensor.path] if tensor.path else []
+            elif tensor.path and (verdict := _judge(tensor)):
+                if tensor.seen_before:
+                    groups[(*verdict, AT_ONCE)].append(tensor.path)
+                elif tensor.is_parameter and (record.trace or record.untraceable):
+                    groups[(*verdict, ON_TWO_TRACES)].append(tensor.path)
+        for (confidence, cause, confirm), names in groups.items():
             symptom = _SYMPTOM if names else "parameters that are made during the step are missing from `parameters()`"
-            yield Suspicion(NO_SLOTS, confidence, symptom, cause, names=tuple(names), after=after)
-        if doubtful and self.memory.see("second look", "", record.step).count <= _MOST_SECOND_LOOKS:
-            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
+            yield Suspicion(NO_SLOTS, confidence, symptom, cause, names=tuple(names), confirm=confirm)
+        # A tensor that is seen for the first time may be kept, or made anew for each step.
+        is_doubtful = any(tensor.path and not (tensor.seen_before or tensor.optimized) for tensor in tensors)
+        if is_doubtful and self._second_looks < _MOST_SECOND_LOOKS:
+            self._second_looks += 1
+            yield Request(Need.TRACE)
 
-    def would_have_seen(self, record: StepRecord) -> bool:
-        return record.unregistered is not None and (record.trace is None or bool(record.trace.passes))
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
+        if record.trace or kind == "rebuilt":
+            return record.unregistered is not None and has_backward_trace(record)
+        return record.unregistered is not None
 
 
 def _judge(tensor: UnregisteredTensor) -> tuple[Confidence, Cause] | None:

@@ -9,11 +9,19 @@ import numpy as np
 from ..analysis.comparisons import beats_a_constant
 from ..core.arrays import NO_SLOTS, Ints
 from ..core.facts import Fact, Job
-from ..core.memory import Sighting
 from ..core.naming import count, figure
 from ..core.record import OptimizerSummary, StepRecord
 from ..core.statistics import median
-from ..core.suspicion import SHORT_FIT, Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    SHORT_FIT,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+)
 from ..findings import Severity
 from . import settings
 from .base import Check
@@ -60,20 +68,24 @@ class UpdateSize(Check):
     needs = frozenset({Fact.WEIGHT_CHANGES})
     uses = frozenset({Fact.TRACE})
     support: ClassVar = dict.fromkeys(("Compiled", "FSDP", "DTensor", "ZeRO 1-3"), "a note")
-    yields_to_faults_above = _MOST_OF_THE_MODEL
-    never_meant = ("negligible",)
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    _beats_a_constant: bool | None = None
+    """Whether the predictions of the latest trace were better than a constant, if it could tell."""
+    _loss_when_traced: float | None = None
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         causes = [cause for optimizer in record.optimizers if (cause := _cause(record, optimizer))]
         if not causes:
             return
-        loss, traced = record.loss, self.memory.sightings["predictions"].setdefault("", Sighting())
+        loss = record.loss
         if record.trace:
-            traced.count, traced.details = 1, {"good": beats_a_constant(record.trace), "loss": loss.latest}
-        if not traced.count and not record.untraceable:
-            yield Suspicion(NO_SLOTS, Confidence.PENDING, need=Need.TRACE)
+            self._beats_a_constant = beats_a_constant(record.trace)
+            self._loss_when_traced = loss.latest
+        if self._loss_when_traced is None and not record.untraceable:
+            yield Request(Need.TRACE)
             return
-        good, then = traced.details.get("good"), traced.details.get("loss", loss.first)
+        good = self._beats_a_constant
+        then = loss.first if self._loss_when_traced is None else self._loss_when_traced
         if good or (then - loss.latest > _IMPROVED * abs(then) and not _is_tiny(causes[0])):
             return
         symptom = "the model is not learning"
@@ -87,12 +99,12 @@ class UpdateSize(Check):
                 Confidence.UNPROVEN,
                 symptom,
                 causes[0],
-                need=Need.NOTHING if _is_tiny(causes[0]) else Need.TRACE,
+                confirm=Confirm(on=Need.REVIEW if _is_tiny(causes[0]) else Need.TRACE),
             )
         elif loss.near_start:
-            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, symptom, causes[0], after=SHORT_FIT - 2)
+            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, symptom, causes[0], confirm=Confirm(steps=SHORT_FIT - 1))
 
-    def would_have_seen(self, record: StepRecord) -> bool:
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
         return True
 
 
@@ -113,7 +125,7 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary) -> Cause | None:
             "too_large",
             "",
             (reason := settings.of_growth(record, optimizer)).help,
-            follows=("exploding_grad",),
+            may_follow=True,
             behind=reason.text,
         )
     slots = slots[params.ndim[slots] > 1] if (params.ndim[slots] > 1).any() else slots

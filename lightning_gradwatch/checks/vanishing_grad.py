@@ -9,20 +9,31 @@ import numpy as np
 from ..analysis.noise import leaves_only_noise, rounding_noise
 from ..analysis.operations import Kind, is_elementwise, is_kind, label_of
 from ..analysis.paths import biggest_change, small_factors
-from ..core.arrays import Mask
+from ..core.arrays import Ints, Mask
 from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.naming import figure
 from ..core.params import Params
 from ..core.record import StepRecord
 from ..core.statistics import reference_level
-from ..core.suspicion import EXCUSED, Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import (
+    EXCUSED,
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+    Verdict,
+)
 from ..core.trace import Trace
 from ..findings import Severity
 from . import causes, settings
-from .base import Check, grouped, look_again, with_hint
+from .base import Check, grouped, with_hint
 from .excuses import biases_of, is_harmless_bias, too_small
 from .operands import Reason, of_small_gradient, with_reason
-from .streaks import Judge, Streaks
+from .streaks import Judge, Streaks, Verdicts, located
 
 _HOPELESS = -12
 """Below this level, a gradient that rises is still far from any use."""
@@ -68,11 +79,13 @@ class VanishingGrad(Check):
     severity = Severity.WARNING
     job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
-    replay_helps = True
     support: ClassVar = {"GradScaler": "as `zero_grad`"}
-    yields_to_other_checks = True
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._verdicts = Verdicts(_SYMPTOM)
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         yield from self._noise(record)
         params, tiny_since = record.params, self.memory.column("tiny_since", -1)
         tiny = too_small(params) & ~self.memory.column("cancelled", False)
@@ -102,26 +115,29 @@ class VanishingGrad(Check):
         chosen &= ~(self.memory.settled | params.must_not_change | params.updated_externally)
         text = "it shrinks on its way back from the loss, and no one operation stands out"
         blind = Verdict(Confidence.UNPROVEN, Cause("gradual", text, with_hint(_SHORTER_PATH, record)))
-        streaks = Streaks(_SYMPTOM, chosen, tiny_since, params.steps - tiny_since, chosen, began)
-        for suspicion in streaks.suspicions(
-            record,
-            self.memory,
-            judge_with=lambda trace: self._judge(record, trace, tiny, converging),
-            blind=lambda slot: EXCUSED if converging[slot] or by_neighbours[slot] else blind,
-        ):
-            if suspicion.confidence is Confidence.UNPROVEN and suspicion.cause.kind != "noise":
-                # A small gradient on a weight that moves well is no fault, unless it is noise.
-                slots = suspicion.slots
-                yield from look_again(slots[~slow[slots]], suspicion.need, suspicion.wait)
-                suspicion = replace(suspicion, lasted=params.steps[slots] - np.maximum(tiny_since, slow_since)[slots])
-                suspicion = suspicion.narrowed(slow[slots])
-            if len(suspicion.slots):
-                yield _with_figures(record, suspicion) if suspicion.confidence is Confidence.UNPROVEN else suspicion
+        streaks = Streaks(chosen, began, lasted=params.steps - tiny_since, due=chosen)
+        if record.trace and chosen.any():
+            self._verdicts.update(record, streaks, chosen, self._judge(record, record.trace, tiny, converging))
+        excused = converging | by_neighbours
+        for seen in self._verdicts.observations(record, streaks, lambda slot: EXCUSED if excused[slot] else blind):
+            if isinstance(seen, Request):
+                yield seen
+                continue
+            if seen.cause.kind != "noise":  # a small gradient on a weight that moves well is no fault
+                lasted = params.steps - np.maximum(tiny_since, slow_since)
+                seen = replace(seen, lasted=lasted[seen.slots]).narrowed(slow[seen.slots])
+            if len(seen.slots):
+                yield _with_figures(record, seen)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def locate(self, record: StepRecord, slots: Ints) -> Iterator[Suspicion]:
+        assert record.trace
+        judge = self._judge(record, record.trace, too_small(record.params), converging=record.params.nothing())
+        return (_with_figures(record, suspicion) for suspicion in located(record, slots, _SYMPTOM, judge))
+
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
-        if kind == "rounding":
-            return params.nothing()
+        if kind == "rounding":  # rounding leaves exact zeros on some steps, which therefore prove nothing
+            return params.mask(list(record.trace.pass_of if record.trace else ())) & (params.absent == 0)
         large_enough = self.memory.column("tiny_since", -1) < 0
         if kind != "noise":
             large_enough |= _moves_well(params, too_small(params))
@@ -134,14 +150,11 @@ class VanishingGrad(Check):
         found = {one: rounding_noise(trace, one) for one in trace.passes}
         ops = {slot: op for slot in trace.pass_of if (own := trace.own_pass(slot)) and (op := found[own].get(slot))}
         noisy = params.mask(list(ops)) & params.learning
-        # Rounding leaves exact zeros on some steps, which therefore clear nobody.
-        counts = self.memory.tally("noise", record.step, noisy, params.mask(list(trace.pass_of)) & (params.absent == 0))
-        yield from look_again((counts == 1) & (params.absent < _LONG_ABSENT), Need.TRACE)
-        for _, slots in grouped(noisy & (counts >= 2), lambda slot: (ops[slot].name, ops[slot].where)):
+        for _, slots in grouped(noisy, lambda slot: (ops[slot].name, ops[slot].where)):
             op = ops[int(slots[0])]
             general = Reason(f"the result of {label_of(op)} does not depend on its input", f"remove {label_of(op)}")
             cause = Cause("rounding", *(causes.of_a_single_value(op) or general), op.where)
-            yield Suspicion(slots, Confidence.PROVEN, _NOISE, cause, since=self.memory.since("noise", slots))
+            yield Suspicion(slots, Confidence.PROVEN, _NOISE, cause, confirm=Confirm(times=2, on=Need.TRACE))
 
     def _judge(self, record: StepRecord, trace: Trace, tiny: Mask, converging: Mask) -> Judge:
         params = record.params
@@ -170,8 +183,7 @@ class VanishingGrad(Check):
                 )
                 return Verdict(Confidence.UNPROVEN, Cause("noise", text, advice, change.op.where))
             reason = of_small_gradient(trace, change, params.names)
-            follows = ("exploding_grad",) if saturates else ()
-            return Verdict(Confidence.UNPROVEN, Cause("shrinks", *reason, change.op.where, follows))
+            return Verdict(Confidence.UNPROVEN, Cause("shrinks", *reason, change.op.where, may_follow=saturates))
 
         return judge
 
@@ -197,7 +209,7 @@ def _with_figures(record: StepRecord, suspicion: Suspicion) -> Suspicion:
     reason = settings.of_weight_decay(params, np.flatnonzero(params.learning))
     if not reason and reference < np.nan_to_num(params.eps[slots]).min():  # it is so in the whole model
         reason = settings.of_epsilon(reference, params.eps[slots].min(), "the weights hardly move")
-    if not reason and (cause.follows or settings.updates_are_large(params, np.flatnonzero(params.learning))):
+    if not reason and (cause.may_follow or settings.updates_are_large(params, np.flatnonzero(params.learning))):
         reason = settings.of_saturation(
             record, slots, from_the_start=bool(too_small(params, at_best=True)[slots].all())
         )

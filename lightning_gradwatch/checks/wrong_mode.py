@@ -7,16 +7,21 @@ import numpy as np
 from ..analysis.operations import Kind, dropout_rate, drops_values, is_kind
 from ..core.arrays import NO_SLOTS, Mask
 from ..core.facts import Fact, Job
-from ..core.memory import Sighting
 from ..core.naming import listing
 from ..core.record import StepRecord
 from ..core.setup import TrainModeCall
-from ..core.suspicion import Cause, Confidence, Need, Suspicion
+from ..core.suspicion import (
+    Cause,
+    Confidence,
+    Confirm,
+    Need,
+    Suspicion,
+)
 from ..findings import Severity
-from .base import Check, look_again
+from .base import Check
 
-_PROOF = 3
-"""Audits in a row. A hook may switch the mode for one step."""
+_CONFIRM = Confirm(times=3, on=Need.AUDIT)
+"""A hook may switch the mode for one step."""
 
 
 class WrongMode(Check):
@@ -51,8 +56,8 @@ class WrongMode(Check):
     job = Job.HEALTH
     needs = frozenset({Fact.MODES})
     uses = frozenset({Fact.TRACE})
-    stops_learning = False
-    never_meant = ()
+    _has_functional_dropout = False
+    """The latest trace had a dropout that was switched off, and such a call needs no layer."""
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         yield from self._in_eval_mode(record)
@@ -61,45 +66,27 @@ class WrongMode(Check):
             what = "dropout" if call.is_dropout else "batch normalisation"
             yield Suspicion(NO_SLOTS, confidence, f"{what} runs in train mode during validation", _of_validation(call))
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         if record.eval_parts is None:
             return record.params.nothing()
-        return ~record.params.mask([slot for part in record.eval_parts for slot in part.slots])
+        in_eval_mode = record.params.mask([slot for part in record.eval_parts for slot in part.slots])
+        stepped: Mask = record.params.last_step == record.step
+        return ~in_eval_mode & (stepped | ~record.params.learning)
 
     def _in_eval_mode(self, record: StepRecord) -> Iterator[Suspicion]:
-        if record.eval_parts is None:
-            return
-        if record.trace:  # a functional dropout has no layer to show for it
+        if record.trace:
             kinds = Kind.DROPOUT | Kind.ATTENTION
             dropouts = (op for op in record.trace.ops if op.requires_grad and is_kind(op.name, kinds))
-            rates = (dropout_rate(op) for op in dropouts if not drops_values(op))
-            self.memory.sightings["functional dropout"][""] = Sighting(count=sum(rate > 0 for rate in rates))
-        if not record.eval_parts and not self.memory.column("audits", 0).any():
+            self._has_functional_dropout = any(dropout_rate(op) > 0 for op in dropouts if not drops_values(op))
+        parts = [p for p in record.eval_parts or () if p.affected or (self._has_functional_dropout and not p.name)]
+        if not len(slots := np.flatnonzero(record.params.mask([slot for part in parts for slot in part.slots]))):
             return
-        functional = self.memory.sightings["functional dropout"].get("", Sighting()).count
-        parts = [part for part in record.eval_parts if part.affected or (functional and not part.name)]
-        chosen = record.params.mask([slot for part in parts for slot in part.slots])
-        counts = self.memory.tally("audits", record.step, chosen, record.params.last_step == record.step)
-        yield from look_again(chosen & (counts < _PROOF), Need.AUDIT)
-        if len(slots := np.flatnonzero(chosen & (counts >= _PROOF))):
-            since, layers = self.memory.since("audits", slots), [name for part in parts for name in part.affected]
-            began = (
-                "from the start, as after `from_pretrained`"
-                if record.batches <= _PROOF
-                else f"since about step {since}"
-            )
-            names = listing(list(dict.fromkeys(layers)) or ["dropout"])
-            text = f"{{it has|they have}} been in eval mode {began}, and that switches {names} to inference"
-            advice = (
-                "call `.train()` on {it|them}: the Trainer leaves the mode as it finds it; if this is meant, accept it"
-            )
-            yield Suspicion(
-                slots,
-                Confidence.PROVEN,
-                "{subject} {is|are} trained in eval mode",
-                Cause("eval", text, advice),
-                since=since,
-            )
+        layers = listing(list(dict.fromkeys(name for part in parts for name in part.affected)) or ["dropout"])
+        when = " from the start, as after `from_pretrained`" if record.batches <= _CONFIRM.times else " for some steps"
+        text = f"{{it has|they have}} been in eval mode{when}, and that switches {layers} to inference"
+        advice = "call `.train()` on {it|them}: the Trainer leaves the mode as it finds it; if this is meant, accept it"
+        symptom = "{subject} {is|are} trained in eval mode"
+        yield Suspicion(slots, Confidence.PROVEN, symptom, Cause("eval", text, advice), confirm=_CONFIRM)
 
 
 def _of_validation(call: TrainModeCall) -> Cause:

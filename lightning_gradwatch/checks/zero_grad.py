@@ -10,21 +10,31 @@ import numpy as np
 from ..analysis.operations import Kind, is_kind
 from ..analysis.terms import Terms
 from ..analysis.zeros import Block, Stop, Zeros
-from ..core.arrays import Mask
+from ..core.arrays import Ints, Mask
 from ..core.facts import Fact, Job
+from ..core.memory import Memory
 from ..core.params import Params
 from ..core.record import StepRecord
-from ..core.suspicion import A_FEW_STEPS, EXCUSED, SHORT_FIT, Cause, Confidence, Need, Suspicion, Verdict
+from ..core.suspicion import (
+    A_FEW_STEPS,
+    EXCUSED,
+    SHORT_FIT,
+    Cause,
+    Confidence,
+    Need,
+    Observation,
+    Request,
+    Suspicion,
+    Verdict,
+)
 from ..core.trace import Trace
 from ..findings import Severity
 from . import causes, settings
-from .base import Check, how_to_find, look_again
+from .base import Check, how_to_find
 from .excuses import biases_of, is_harmless_bias, too_small
 from .libraries import for_library_users
-from .no_grad import NoGrad
 from .operands import with_reason
-from .streaks import Judge, Streaks, proof_after
-from .vanishing_grad import VanishingGrad
+from .streaks import Judge, Streaks, Verdicts, located, proof_after
 
 _SYMPTOM = "{subject} {gets|get} a gradient of exactly zero"
 _MOSTLY = "{subject} {gets|get} only zeros on most steps"
@@ -69,30 +79,43 @@ class ZeroGrad(Check):
     severity = Severity.ERROR
     job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES})
-    replay_helps = True
     support: ClassVar = dict.fromkeys(("Compiled", "FSDP", "DTensor", "ZeRO 1-3"), "yes, late")
 
-    def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self._unbroken_verdicts = Verdicts(_SYMPTOM)
+        self._mostly_zero_verdicts = Verdicts(_MOSTLY)
+
+    def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params = record.params
         if not (params.absent.any() or params.zero_spell.any()):
             return
         excused = params.dropped | params.updated_externally | params.must_not_change | self.memory.settled
-        for other in self.enabled:  # `zero_grad(set_to_none=False)` makes a missing gradient look like a zero one
-            if isinstance(other, NoGrad):
-                excused |= other.memory.settled
         if record.loss.fell_by(_CONVERGED):
             excused |= params.had_nonzero
         candidates = params.learning & ~params.is_none & ~excused & ~self.memory.column("cancelled", False)
         zero = candidates & (params.absent > 0)
         judge = partial(self._judge, record)
-        for suspicion in self._unbroken(record, zero, judge):
-            yield from for_library_users(record, _with_its_reason(record, suspicion))
-        for suspicion in self._mostly_zero(record, candidates, zero, judge):
-            yield replace(_with_its_reason(record, suspicion), severity=Severity.WARNING)
+        for seen in self._unbroken(record, zero, judge):
+            yield from (
+                for_library_users(record, _with_its_reason(record, seen)) if isinstance(seen, Suspicion) else [seen]
+            )
+        for seen in self._mostly_zero(record, candidates, zero, judge):
+            yield (
+                replace(_with_its_reason(record, seen), severity=Severity.WARNING)
+                if isinstance(seen, Suspicion)
+                else seen
+            )
         # A spell ends on an ordinary step, which nobody would look at.
-        yield from look_again(self._coming_back(params), Need.REVIEW, A_FEW_STEPS - 1)
+        yield Request(Need.REVIEW, self._coming_back(params), in_steps=A_FEW_STEPS - 1)
 
-    def recovered(self, record: StepRecord, kind: str) -> Mask:
+    def locate(self, record: StepRecord, slots: Ints) -> Iterator[Suspicion]:
+        assert record.trace
+        zero = slots[record.params.absent[slots] > 0]
+        for suspicion in located(record, zero, _SYMPTOM, self._judge(record, record.trace)):
+            yield from for_library_users(record, _with_its_reason(record, suspicion))
+
+    def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
         back: Mask = params.absent == 0
         if kind in ("gate", "zero_factor", "nothing_to_act_on"):
@@ -103,7 +126,7 @@ class ZeroGrad(Check):
     def _coming_back(self, params: Params) -> Mask:
         return (params.strays_in_a_row == 1) & (params.zero_spell > SHORT_FIT) & params.learning
 
-    def _unbroken(self, record: StepRecord, zero: Mask, judge: Callable[[Trace], Judge]) -> Iterator[Suspicion]:
+    def _unbroken(self, record: StepRecord, zero: Mask, judge: Callable[[Trace], Judge]) -> Iterator[Observation]:
         params = record.params
         if not zero.any():
             return
@@ -117,12 +140,14 @@ class ZeroGrad(Check):
             return EXCUSED if by_neighbours[slot] else Verdict(confidence, _unexplained(record))
 
         due = params.absent >= params.unusual_gap
-        streaks = Streaks(_SYMPTOM, zero, params.absent_since, params.absent, due, params.absent_since)
-        yield from streaks.suspicions(record, self.memory, judge, blind)
+        streaks = Streaks(zero, began=params.absent_since, lasted=params.absent, due=due)
+        if record.trace:
+            self._unbroken_verdicts.update(record, streaks, zero, judge(record.trace))
+        yield from self._unbroken_verdicts.observations(record, streaks, blind)
 
     def _mostly_zero(
         self, record: StepRecord, candidates: Mask, zero: Mask, judge: Callable[[Trace], Judge]
-    ) -> Iterator[Suspicion]:
+    ) -> Iterator[Observation]:
         """Gradients that are zero on most steps. Masks, gates and rare experts do that too, and are left alone."""
         params = record.params
         lasting = candidates & params.had_nonzero & (params.zero_spell >= SHORT_FIT)
@@ -141,20 +166,20 @@ class ZeroGrad(Check):
                 if found is None or found.confidence < Confidence.UNPROVEN:
                     return found and EXCUSED
                 # Where the strays are of ordinary size, another path brings a real gradient now and then.
-                is_dead = bool(found.cause.follows) or (found.confidence is Confidence.PROVEN and faint[slot])
+                is_dead = found.cause.may_follow or (found.confidence is Confidence.PROVEN and faint[slot])
                 return Verdict(Confidence.UNPROVEN, found.cause) if is_dead else EXCUSED
 
             return verdict
 
-        since = params.zero_spell_since
-        streaks = Streaks(_MOSTLY, chosen, since, params.zero_spell, zero | record.final, since, zero, "spell")
-        yield from streaks.suspicions(record, self.memory, judge_spell, lambda slot: blind)
+        streaks = Streaks(chosen, began=params.zero_spell_since, lasted=params.zero_spell, due=zero | record.final)
+        if record.trace:
+            self._mostly_zero_verdicts.update(record, streaks, chosen & zero, judge_spell(record.trace))
+        yield from self._mostly_zero_verdicts.observations(record, streaks, lambda slot: blind)
 
     def _judge(self, record: StepRecord, trace: Trace) -> Judge:
         params = record.params
         zeros, terms = cache(lambda backward: Zeros(trace, backward)), cache(lambda backward: Terms(trace, backward))
         satisfied = cache(lambda backward, stop: terms(backward).satisfied(stop))
-        vanished = next((other.memory.settled for other in self.enabled if isinstance(other, VanishingGrad)), None)
         never_any_gradient = not params.had_nonzero.any()
 
         def judge(slot: int) -> Verdict | None:
@@ -173,8 +198,6 @@ class ZeroGrad(Check):
                 and not _is_activation(stop)
             ):
                 return EXCUSED  # all of it has been pruned, or all that the next layer still reads
-            if stop.block is Block.ALWAYS_FLAT and vanished is not None and vanished[slot]:
-                return EXCUSED  # it is already reported for the rounding noise that this operation leaves at times
             if stop.block in (Block.GATE, Block.NOTHING_TO_ACT_ON):
                 return Verdict(Confidence.HARMLESS, cause)
             if stop.block is not Block.ALWAYS_FLAT and satisfied(backward, stop):
@@ -184,7 +207,7 @@ class ZeroGrad(Check):
             if stop.block >= Block.CANCELS:
                 return Verdict(Confidence.PROVEN, cause, proof_after(params, slot))
             if _is_activation(stop):
-                cause = replace(cause, follows=("exploding_grad", "dead_units"))
+                cause = replace(cause, may_follow=True)
             if never_any_gradient and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
                 return Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
             return Verdict(Confidence.UNPROVEN, cause)
@@ -199,7 +222,7 @@ def _is_activation(stop: Stop) -> bool:
 
 
 def _unexplained(record: StepRecord) -> Cause:
-    return Cause("unexplained", "only zeros arrive from the loss", how_to_find(record), follows=("exploding_grad",))
+    return Cause("unexplained", "only zeros arrive from the loss", how_to_find(record), may_follow=True)
 
 
 def _is_faint(params: Params) -> Mask:
@@ -213,7 +236,7 @@ def _with_its_reason(record: StepRecord, suspicion: Suspicion) -> Suspicion:
     params, cause, slots = record.params, suspicion.cause, suspicion.slots
     if suspicion.confidence < Confidence.UNPROVEN:
         return suspicion
-    if cause.follows:
+    if cause.may_follow:
         reason = settings.of_saturation(record, slots, from_the_start=not params.had_nonzero[slots].any())
     else:
         reason = settings.of_weight_decay(params, np.flatnonzero(params.learning))

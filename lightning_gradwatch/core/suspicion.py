@@ -1,8 +1,8 @@
-"""What a check hands to the ledger."""
+"""What a check hands to the ledger: the symptoms that it sees now, and requests for closer measurements."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import IntEnum, auto
 
 from ..findings import Severity
@@ -11,96 +11,122 @@ from .where import NOWHERE, Where
 
 SHORT_FIT = 20
 """A fit of fewer steps proves little about what is absent."""
-UNTIL_THE_END = 1 << 62
-"""As `after`: only the end of the fit makes it count."""
 A_FEW_STEPS = 5
-"""Separates a symptom that lasts from one that an odd batch or an opening zero initialisation brings."""
+"""A symptom that lasts this long is not due to an odd batch, or to a zero initialisation that is still opening."""
 
 
 class Confidence(IntEnum):
-    """How sure a check is, which decides what the ledger does."""
+    """How sure a check is that a symptom is a fault."""
 
-    PENDING = auto()
-    """Too early to say anything."""
+    EXCUSED = auto()
+    """Nothing is reported."""
     HARMLESS = auto()
-    """A note."""
+    """The symptom becomes a note."""
     UNPROVEN = auto()
-    """A note for now, and a fault once patience runs out."""
+    """The symptom is a note for now, and a fault once it has lasted for `patience` steps."""
     PROVEN = auto()
-    """A fault."""
+    """The symptom becomes a fault."""
 
 
 class Need(IntEnum):
-    """What a later step should measure. Each includes those before it."""
+    """How closely a step is measured. Each level includes those before it."""
 
     NOTHING = 0
     REVIEW = 1
-    """No more than usual, but the checks are run."""
+    """The checks run on the gradient norms."""
     AUDIT = 2
+    """The weights and the life cycle of the gradients are measured too."""
     TRACE = 3
+    """Each torch operation is recorded too."""
 
 
 @dataclass(frozen=True)
 class Cause:
-    """Why a symptom occurs and what to do. Suspicions of one kind at one place become one finding."""
+    """Why a symptom occurs and what to do. Suspicions of one kind at one line become one finding."""
 
     kind: str
-    """Checkpoints store it, so it must not change."""
+    """Checkpoints store the kind, so it must not change."""
     text: str
-    """May hold `{subject}`, and `{one|many}` for words that depend on its number."""
+    """The text may hold `{subject}`, and `{one|many}` for words that depend on the subject's number."""
     help: str
     where: Where = NOWHERE
-    follows: tuple[str, ...] = ()
-    """Checks whose findings can bring this about. If one of them has an open fault, the finding points to that."""
+    may_follow: bool = False
+    """Another fault can bring this cause about. `EXPLAINS` says which."""
     behind: str = ""
-    """What lies behind it in turn, such as a setting. A fault that it follows from takes the place of this."""
+    """The deeper reason, such as a setting. A finding that explains this one takes its place."""
 
 
 UNKNOWN = Cause("unknown", "", "")
 
 
 @dataclass(frozen=True)
+class Confirm:
+    """What a symptom must do before it is reported."""
+
+    times: int = 1
+    """The symptom must be seen this often without being ruled out in between."""
+    steps: int = 0
+    """The symptom must last this many steps."""
+    on: Need = Need.REVIEW
+    """The ledger asks for steps of this kind until it knows. With `TRACE`, only traced steps count."""
+    or_at_end: bool = False
+    """The symptom is also reported if the fit ends before it is confirmed or ruled out."""
+
+
+AT_ONCE = Confirm()
+ON_TWO_TRACES = Confirm(times=2, on=Need.TRACE, or_at_end=True)
+"""One trace shows a fault in the code, and the second shows that this code does not run just once."""
+
+
+@dataclass(frozen=True)
 class Verdict:
-    """What a check made of one parameter on a traced step, to be used on the steps that follow."""
+    """What a check made of one tensor on a traced step, for use on the steps that follow."""
 
     confidence: Confidence
     cause: Cause = UNKNOWN
-    after: int = 0
-    """The length of streak that a trace must have seen before the confidence holds."""
+    times: int = 1
+    """The symptom must be seen this often before the verdict holds."""
 
 
-EXCUSED = Verdict(Confidence.PENDING)
-"""There is nothing to report, and nothing more to ask for."""
+EXCUSED = Verdict(Confidence.EXCUSED)
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """A symptom and its cause. The subject is some parameters (`slots`), things with `names`, or else the line."""
+    """A symptom and its cause. The subject is some tensors (`slots`), things with `names`, or else the line."""
 
     slots: Ints
     confidence: Confidence
-    symptom: str = ""
-    cause: Cause = UNKNOWN
-    lasted: Ints | None = None
-    """For each parameter, the observed steps that it has held. Left out, the ledger counts from when it first heard."""
-    never_any: bool = False
-    """The parameters have never had a gradient, which counts even in a short fit."""
+    symptom: str
+    cause: Cause
+    _: KW_ONLY
     names: tuple[str, ...] = ()
-    """For a subject without a slot, such as a module, an optimizer or an unregistered tensor."""
-    after: int = 0
-    """It counts only if it is raised again this many steps after it first was, or if it is proven and the fit ends."""
-    need: Need = Need.NOTHING
-    wait: int = 1
-    """In how many steps the need is due. While the ledger counts the steps, it decides that itself."""
-    at_epoch_end: bool = False
-    """The need is due across the next epoch boundary instead."""
-    amends: bool = False
-    """It looks for, or brings, the line of a fault that was reported without one."""
+    """Subjects without a slot, such as a module, an optimizer or an unregistered tensor."""
+    confirm: Confirm = AT_ONCE
+    lasted: Ints | None = None
+    """For each slot, how often the symptom has been measured in a row. If this is left out, the ledger counts."""
     since: int | None = None
-    """The step on which the symptom began. Left out, it is the first on which the ledger heard of it."""
+    """The step on which the symptom began. If this is left out, it is the step on which it was first raised."""
     severity: Severity | None = None
-    """For a fault that is less severe than those of its check usually are."""
+    """A lower severity than the check's own."""
 
     def narrowed(self, chosen: Mask) -> Suspicion:
-        """The same of some of its parameters."""
+        """Return the same suspicion for some of its slots."""
+        if not len(self.slots):
+            return self
         return replace(self, slots=self.slots[chosen], lasted=None if self.lasted is None else self.lasted[chosen])
+
+
+@dataclass(frozen=True)
+class Request:
+    """A check needs a closer measurement before it can name a symptom's cause."""
+
+    need: Need
+    tensors: Mask | Ints | None = None
+    """The request is dropped if it names tensors and all of them are ignored or reported already."""
+    in_steps: int = 1
+    across_epochs: bool = False
+    """The measurement is due at the next epoch boundary, whatever `in_steps` says."""
+
+
+Observation = Suspicion | Request

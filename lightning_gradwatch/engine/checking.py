@@ -10,7 +10,6 @@ import numpy as np
 
 from ..checks.base import Check
 from ..core.boundary import Boundary
-from ..core.facts import Fact
 from ..core.record import StepRecord
 from ..core.trace import Trace
 from .entry import Entry
@@ -33,26 +32,21 @@ class CheckRunner:
         hidden = {fact for setup in record.hidden for fact in setup.facts}
         weights_are_finite = not record.weights_nonfinite
         with np.errstate(all="ignore"):
-            for check in self._ledger.checks:
+            for check in self._ledger.checks.values():
                 can_see = check.job is None or not check.needs & hidden
                 works = self._failures[check.name] < _MOST_FAILURES
                 if can_see and works and (weights_are_finite or check.runs_on_nonfinite_weights):
                     self._run(check, record, urgent)
 
     def add_lines(self, record: StepRecord, new: list[Entry], replay: Callable[[], Trace | None]) -> None:
-        """For a step that could not be traced: ask the checks of its new faults what they make of a replay."""
-        checks = {check.name: check for check in self._ledger.checks if Fact.TRACE in check.uses}
-        wanting = [entry for entry in new if entry.is_fault and len(entry.slots) and entry.finding.check in checks]
-        wanting = [
-            entry for entry in wanting if checks[entry.finding.check].replay_helps and not entry.finding.location
-        ]
+        """Replay a step that could not be traced, if one of its `new` faults has no line."""
+        ledger = self._ledger
+        wanting = [(check, e) for check in ledger.checks.values() for e in ledger.without_a_line(check) if e in new]
         if not wanting or (trace := replay()) is None:
             return
-        for entry in wanting:
-            check = checks[entry.finding.check]
-            afresh = type(check)(check.memory.unsettled_copy(), check.enabled)
-            with np.errstate(all="ignore"):
-                self._ledger.explain(check, entry, list(afresh.inspect(replace(record, trace=trace, untraceable=""))))
+        with np.errstate(all="ignore"):
+            for check, entry in wanting:
+                ledger.amend(check, replace(record, trace=trace, untraceable=""), entry)
 
     def _run(self, check: Check, record: StepRecord, urgent: bool) -> None:
         part = f"the check {check.name}"
@@ -64,5 +58,9 @@ class CheckRunner:
             self._failures[check.name] += 1
 
     def _hear(self, check: Check, record: StepRecord, urgent: bool) -> bool:
-        self._ledger.hear(check, record, check.interrupt(record) if urgent else check.inspect(record), urgent=urgent)
+        if record.trace and not urgent:
+            for entry in self._ledger.without_a_line(check):
+                self._ledger.amend(check, record, entry)
+        observations = check.interrupt(record) if urgent else check.inspect(record)
+        self._ledger.update(check, record, observations, urgent=urgent)
         return True

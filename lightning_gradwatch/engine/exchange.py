@@ -12,7 +12,7 @@ from ..core.params import Params
 from ..core.record import Checksums, RankMismatches
 from ..distributed.ranks import Ranks
 from ..findings import Finding
-from .entry import Entry
+from .entry import Entry, State
 from .ledger import Ledger
 
 _PART = "sharing with the other ranks"
@@ -25,7 +25,7 @@ class _Message:
     """One rank's contribution to one round of a meeting."""
 
     checksums: Checksums | None = None
-    news: list[tuple[int, Finding, str, bool]] = field(default_factory=list)
+    news: list[tuple[int, Finding, str, State]] = field(default_factory=list)
     fatal: list[Finding] = field(default_factory=list)
     failed: bool = False
 
@@ -38,7 +38,7 @@ class Exchange:
         self._ranks, self._params, self._ledger, self._boundary = ranks, params, ledger, boundary
         self._copies: dict[tuple[int, int], Entry] = {}
         self._unsent: set[Entry] = set()
-        self._sent: dict[Entry, tuple[Finding, bool]] = {}
+        self._sent: dict[Entry, tuple[Finding, State]] = {}
         self._ledger_changed = False
 
     def note_changes(self) -> None:
@@ -50,8 +50,8 @@ class Exchange:
         """The changed findings that no other rank has heard of."""
         self.note_changes()
         unsent, self._unsent = self._unsent, set()
-        entries = [c for c in self._ledger.entries if c in unsent and self._sent.get(c) != (c.finding, c.superseded)]
-        self._sent.update((entry, (entry.finding, entry.superseded)) for entry in entries)
+        entries = [c for c in self._ledger.entries if c in unsent and self._sent.get(c) != (c.finding, c.state)]
+        self._sent.update((entry, (entry.finding, entry.state)) for entry in entries)
         return entries
 
     def news_for_nobody_else(self) -> list[str]:
@@ -95,7 +95,7 @@ class Exchange:
             return None
         entries = self.take_unsent()
         self._ledger_changed = False
-        news = [(self._ledger.entries.index(entry), entry.finding, entry.kind, entry.superseded) for entry in entries]
+        news = [(self._ledger.entries.index(entry), entry.finding, entry.kind, entry.state) for entry in entries]
         fatal = self._ledger.fatal()
         return _Message(None, news, fatal, failed) if news or fatal or failed else None
 
@@ -115,21 +115,23 @@ class Exchange:
 
     def _adopt_news(self, messages: list[_Message | None]) -> None:
         for rank, message in enumerate(messages):
-            for position, finding, kind, superseded in message.news if message and rank != self._ranks.rank else ():
-                self._adopt(rank, position, Entry(finding, kind, superseded=superseded, home_rank=rank))
+            for position, finding, kind, state in message.news if message and rank != self._ranks.rank else ():
+                self._adopt(rank, position, Entry(finding, kind, state=state, home_rank=rank))
 
     def _adopt(self, rank: int, position: int, theirs: Entry) -> None:
         ledger = self._ledger
         if copy := self._copies.get((rank, position)):
             message = copy.finding.message if theirs.finding.params == copy.finding.params else theirs.finding.message
-            copy.finding, copy.superseded = replace(theirs.finding, message=message), theirs.superseded
+            copy.finding, copy.state = replace(theirs.finding, message=message), theirs.state
             ledger.changed.add(copy)
         elif (same := next((entry for entry in ledger.entries if _same_cause(entry, theirs)), None)) is None:
             theirs.finding = replace(theirs.finding, message=f"{theirs.finding.message} on rank {rank}")
             self._copies[rank, position] = theirs
             ledger.add(theirs)
-        elif same.dormant_since is not None and theirs.is_open:  # from the checkpoint, and seen again on that rank
-            same.dormant_since, same.home_rank = None, rank
+        elif same.is_from_checkpoint and theirs.is_open:  # from the checkpoint, and seen again on that rank
+            same.state = State.OPEN if same.is_open else same.state
+            same.is_from_checkpoint = False
+            same.home_rank = rank
             self._copies[rank, position] = same
             ledger.changed.add(same)
 

@@ -1,246 +1,198 @@
-"""Turns suspicions into findings. It alone knows about patience, grouping, `ignore` and strictness."""
+"""Turns confirmed suspicions into findings, and follows each finding until it is resolved."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ..checks.base import Check
 from ..core.arrays import NO_SLOTS, Ints, Mask
 from ..core.facts import Fact
-from ..core.memory import Memory
-from ..core.naming import count
 from ..core.options import Options
 from ..core.params import Params
 from ..core.record import StepRecord
-from ..core.suspicion import SHORT_FIT, UNTIL_THE_END, Confidence, Need, Suspicion
+from ..core.suspicion import SHORT_FIT, Confidence, Observation, Request, Suspicion
 from ..findings import Finding, Severity
-from .entry import Entry
+from .confirmation import Confirmed, Tracker
+from .entry import Entry, State
 from .planner import Planner
-from .waiting import Waiting
+from .precedence import give_way
 from .wording import Wording
 
-_NOTE_AFTER = 4
-"""An absence of fewer steps is too common to mention."""
-_MEND_FIRST = "mend that first: "
 _MOST_NOTES = 2
-"""For each check. Notes are for the curious, and must not bury a fault."""
+"""Each check gets this many notes, so that they do not bury a fault."""
 
 
 class Ledger:
-    """Holds the findings of a run, and all that is remembered or waited for on behalf of its checks."""
+    """Holds the findings of a run. It applies `ignore`, groups suspicions by cause, and knows what stops the run."""
 
-    def __init__(self, options: Options, params: Params, planner: Planner) -> None:
+    def __init__(self, checks: Sequence[Check], options: Options, params: Params, planner: Planner) -> None:
+        self.checks = {check.name: check for check in checks}
+        self.trackers = {name: Tracker(options.patience[name], planner) for name in self.checks}
         self.entries: list[Entry] = []
         self.news: list[Entry] = []
-        """Opened since the last publication."""
+        """The entries that were opened since the last publication."""
         self.changed: set[Entry] = set()
-        self.memories: dict[str, Memory] = {}
-        self.checks: list[Check] = []
-        self._options, self._params, self._planner = options, params, planner
-        self._waiting: dict[str, Waiting] = {}
+        self.resumed_at = 0
+        self._options = options
+        self._params = params
+        self._planner = planner
         self._wording = Wording(params)
-        self._version = -1
+        self._params_version = -1
+        self.follow_names()
 
     @property
     def findings(self) -> list[Finding]:
         return [entry.finding for entry in self.entries]
 
-    def enable(self, kind: type[Check]) -> Check:
-        patience = math.ceil(self._options.patience[kind.name] / self._planner.every)
-        memory = self.memories[kind.name] = Memory(self._params, patience)
-        self._waiting[kind.name] = Waiting(memory)
-        self.checks.append(kind(memory, self.checks))
-        return self.checks[-1]
+    def open_faults(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.is_open and entry.is_fault]
 
     def flags(self) -> dict[str, int]:
         flags = dict.fromkeys(self._options.checks, 0)
-        for entry in self._open_faults():
+        for entry in self.open_faults():
             if entry.finding.check in flags:
                 flags[entry.finding.check] += entry.weight
         return flags
 
     def fatal(self) -> list[Finding]:
-        """The findings on which strict mode stops."""
-        live = (entry.finding for entry in self.entries if entry.is_open and entry.dormant_since is None)
-        return list(filter(self._options.stops_on, live))
+        """Return the findings on which strict mode stops."""
+        seen = (entry.finding for entry in self.entries if entry.state is State.OPEN)
+        return list(filter(self._options.stops_on, seen))
 
     def flagged(self) -> Mask:
-        """The parameters that an open fault names."""
-        return self._params.mask(np.concatenate([NO_SLOTS, *(entry.slots for entry in self._open_faults())]))
+        """Return the tensors that an open fault names."""
+        return self._params.mask(np.concatenate([NO_SLOTS, *(entry.slots for entry in self.open_faults())]))
 
     def finished_with(self, fact: Fact) -> Mask:
-        """The parameters about which no check wants to know more of this."""
+        """Return the tensors for which no check needs this fact any more."""
         finished = ~self._params.nothing()
-        for check in self.checks:
+        for check in self.checks.values():
             if fact in check.needs or fact in check.uses:
                 finished &= check.memory.settled | check.memory.dismissed
         return finished
 
     def add(self, entry: Entry) -> None:
-        if not any(rule.covers_all(entry.finding.check) for rule in self._options.ignore):
+        if not self._is_ignored(entry.finding.check):
             self.entries.append(entry)
             self.news.append(entry)
             self.changed.add(entry)
 
     def follow_names(self) -> None:
-        """Apply `ignore` to the parameters that the model has now."""
-        if self._version == self._params.version:
+        """Apply `ignore` to the tensors that the model has now."""
+        if self._params_version == self._params.version:
             return
-        self._version = self._params.version
+        self._params_version = self._params.version
         for rule in self._options.ignore:
             matched = [bool(rule.pattern and rule.pattern.matches(names)) for names in self._params.aliases]
-            for check in rule.checks & self.memories.keys():
-                self._accept(check, np.array(matched, bool) | rule.covers_all(check))
+            for name in rule.checks & self.checks.keys():
+                self._ignore(self.checks[name], np.array(matched, bool) | rule.covers_all(name))
 
-    def hear(self, check: Check, record: StepRecord, suspicions: Iterable[Suspicion], *, urgent: bool = False) -> None:
+    def update(
+        self, check: Check, record: StepRecord, observations: Iterable[Observation], *, urgent: bool = False
+    ) -> None:
         """Take in all that a check says of one record. An `urgent` record is of a step that is not over."""
-        waiting = self._waiting[check.name]
-        suspicions = [*suspicions, *(waiting.undecided() if record.final else ())]
-        if not (suspicions or self.entries or waiting.has_clocks):  # as for most checks on most steps
+        tracker = self.trackers[check.name]
+        suspicions: list[Suspicion] = []
+        seen_again: set[Entry | None] = set()
+        for seen in observations:
+            if isinstance(seen, Request):
+                self._pass_on(check, record, seen)
+                continue
+            suspicions.append(seen)
+            if seen.confidence is not Confidence.EXCUSED and (fresh := self._not_settled(check, seen)):
+                seen_again.update(self._report(check, record, one) for one in tracker.confirm(record, fresh))
+        if urgent or not (self.entries or tracker.clocks):
             return
-        heard = {self._weigh(check, record, suspicion) for suspicion in suspicions}
-        if urgent:
-            return
-        waiting.step_ends(silence_counts=check.would_have_seen(record))
-        for entry in self.entries:
-            own = entry.finding.check == check.name and entry.home_rank is None
-            if own and entry.is_open and entry not in heard:
-                self._reconsider(check, record, entry)
+        tracker.forget(partial(check.rules_out, record))
+        if record.final:
+            for waiting in tracker.unconfirmed():
+                if fresh := self._not_settled(check, waiting):
+                    seen_again.update(self._report(check, record, one) for one in tracker.assess(record, fresh))
+        for entry in self._own_open_entries(check):
+            if entry not in seen_again:
+                self._resolve_if_gone(check, record, entry, suspicions)
 
-    def explain(self, check: Check, entry: Entry, suspicions: list[Suspicion]) -> None:
-        """Give a new fault the causes that a replay has shown. Each further cause becomes a finding of its own."""
-        old, found = entry.finding, []
-        for suspicion in suspicions:
-            part = suspicion.narrowed(np.isin(suspicion.slots, entry.slots))
-            if (
-                len(part.slots)
-                and (part.confidence >= Confidence.UNPROVEN or part.amends)
-                and part.cause.text + part.cause.behind
-            ):
-                found.append(replace(self._traced_to_its_root(part), since=old.since))
-        rest = np.setdiff1d(entry.slots, np.concatenate([NO_SLOTS, *(part.slots for part in found)]))
-        for position, part in enumerate(found):
-            slots = np.union1d(part.slots, rest) if position == 0 else part.slots
+    def without_a_line(self, check: Check) -> list[Entry]:
+        """Return the faults of a check for which a trace may still give a line."""
+        if type(check).locate is Check.locate:
+            return []
+        entries = (entry for entry in self._own_open_entries(check) if entry.is_fault and entry.state is State.OPEN)
+        return [entry for entry in entries if len(entry.slots) and not entry.finding.location]
+
+    def amend(self, check: Check, record: StepRecord, entry: Entry) -> None:
+        """Give a fault the causes that `record.trace` shows. Each further cause becomes a finding of its own."""
+        old = entry.finding
+        found = [
+            replace(one, since=old.since)
+            for one in check.locate(record, entry.slots)
+            if one.confidence >= Confidence.UNPROVEN and (one.cause.where.location or one.cause.kind != entry.kind)
+        ]
+        unexplained = np.setdiff1d(entry.slots, np.concatenate([NO_SLOTS, *(one.slots for one in found)]))
+        for one in found:
+            part = give_way(check.name, one, record, self.open_faults()) or one
+            slots = np.union1d(one.slots, unexplained) if one is found[0] else one.slots
             finding = self._wording.finding(check, old.severity, old.step, replace(part, slots=slots), "")
-            if position == 0:
-                entry.finding, entry.slots, entry.is_from_replay = finding, slots, True
-            else:
-                self.add(Entry(finding, entry.kind, slots, is_from_replay=True))
+            if one is not found[0]:
+                self.add(Entry(finding, entry.kind, slots, raised_at=entry.raised_at))
+            elif finding != old:
+                entry.finding, entry.slots = finding, slots
+                self.changed.add(entry)
 
-    def _weigh(self, check: Check, record: StepRecord, suspicion: Suspicion) -> Entry | None:
-        if suspicion.amends:
-            self._amend(check, record, suspicion)
-            return None
-        if (remaining := self._not_ignored(check, suspicion)) is None:
-            return None
-        suspicion, confidence = remaining, remaining.confidence
-        if suspicion.after or (confidence is Confidence.UNPROVEN and suspicion.lasted is None):
-            return self._keep_time(check, record, suspicion)
-        self._planner.request_for(suspicion, record.step)
-        if confidence is Confidence.PENDING:
-            return None
-        if confidence is Confidence.UNPROVEN:
-            return self._wait_out(check, record, suspicion)
-        return self._enter(check, record, suspicion, is_fault=confidence is Confidence.PROVEN)
+    def _is_ignored(self, check: str) -> bool:
+        return any(rule.covers_all(check) for rule in self._options.ignore)
 
-    def _not_ignored(self, check: Check, suspicion: Suspicion) -> Suspicion | None:
-        """The part of a suspicion that is neither ignored nor reported already."""
+    def _pass_on(self, check: Check, record: StepRecord, request: Request) -> None:
+        if request.tensors is None:
+            is_wanted = not self._is_ignored(check.name)
+        else:
+            is_wanted = not check.memory.settled[request.tensors].all()
+        if is_wanted and request.across_epochs:
+            self._planner.request_boundary()
+        elif is_wanted:
+            self._planner.request(request.need, record.step + max(1, request.in_steps))
+
+    def _not_settled(self, check: Check, suspicion: Suspicion) -> Suspicion | None:
+        """Return the part of a suspicion that is neither ignored nor reported already."""
         rules, where = self._options.ignore, suspicion.cause.where
         fresh = ~check.memory.settled[suspicion.slots]
         names = tuple(name for name in suspicion.names if not any(rule.covers(check.name, [name]) for rule in rules))
         if (len(fresh) and not fresh.any()) or (suspicion.names and not names):
             return None
         if any(rule.covers_all(check.name, (where.location, where.user_location)) for rule in rules):
-            self._accept(check.name, suspicion.slots[fresh])
+            self._ignore(check, suspicion.slots[fresh])
             return None
         return replace(suspicion.narrowed(fresh), names=names)
 
-    def _keep_time(self, check: Check, record: StepRecord, suspicion: Suspicion) -> Entry | None:
-        """For a suspicion of any subject, whose steps the ledger counts itself."""
-        age, proven = self._waiting[check.name].age(suspicion, record.step), suspicion.confidence is Confidence.PROVEN
-        need = max(suspicion.need, Need.REVIEW)
-        if suspicion.since is None:
-            suspicion = replace(suspicion, since=record.step - age)
-        if age < suspicion.after and not (record.final and proven):
-            if suspicion.after != UNTIL_THE_END:
-                self._planner.request(need, record.step + suspicion.after - age)
-            return None
-        if suspicion.confidence is not Confidence.UNPROVEN:
-            return self._enter(check, record, suspicion, is_fault=proven)
-        patience = self._options.patience[check.name]
-        limit = min(patience, SHORT_FIT) if record.final else patience
-        if age + 1 >= limit:
-            return self._enter(check, record, suspicion, is_fault=True)
-        # One look just before a short fit would end confirms it for the judgement that is passed then.
-        next_look = min(due for due in (SHORT_FIT - 2, limit - 1) if due > age)
-        self._planner.request(need, record.step + next_look - age)
-        return self._enter(check, record, suspicion, is_fault=False, aside="so far") if age >= _NOTE_AFTER else None
-
-    def _wait_out(self, check: Check, record: StepRecord, suspicion: Suspicion) -> Entry | None:
-        """For a suspicion that has held for a different number of steps in each parameter."""
-        assert suspicion.lasted is not None
-        lasted, limit, every = suspicion.lasted, check.memory.patience, self._planner.every
-        if record.final:
-            limit = 0 if suspicion.never_any else min(limit, math.ceil(SHORT_FIT / every))
-        ripe, note = lasted >= limit, None
-        if (noted := ~ripe & (lasted >= _NOTE_AFTER)).any():
-            note = self._enter(check, record, suspicion.narrowed(noted), is_fault=False, aside="so far")
-        if ripe.any():
-            steps = min(int(lasted[ripe].min()) * every, record.batches)
-            self._enter(check, record, suspicion.narrowed(ripe), is_fault=True, aside=f"for {count(steps, 'step')}")
-        if not ripe.all():
-            left = np.where(lasted < _NOTE_AFTER, min(limit, _NOTE_AFTER), limit) - lasted
-            self._planner.request(Need.REVIEW, record.step + int(left[~ripe].min()) * every)
-        return note
-
-    def _enter(
-        self, check: Check, record: StepRecord, suspicion: Suspicion, *, is_fault: bool, aside: str = ""
-    ) -> Entry | None:
-        severity = (suspicion.severity or check.severity) if is_fault else Severity.NOTE
+    def _report(self, check: Check, record: StepRecord, confirmed: Confirmed) -> Entry | None:
+        """Open an entry for a suspicion, or extend the one that has the same cause. Returns that entry."""
+        suspicion = confirmed.suspicion
+        severity = (suspicion.severity or check.severity) if confirmed.is_fault else Severity.NOTE
         if suspicion.since is None and check.job:
             suspicion = replace(suspicion, since=record.step)
-        suspicion = self._traced_to_its_root(suspicion)
         own = [entry for entry in self.entries if entry.finding.check == check.name]
-        alike = [entry for entry in own if entry.finding.severity is severity]
-        if not is_fault and (fault := next((e for e in own if e.is_fault and e.stands_for(suspicion)), None)):
+        if not confirmed.is_fault and (fault := next((e for e in own if e.is_fault and e.stands_for(suspicion)), None)):
             return fault
+        alike = [entry for entry in own if entry.finding.severity is severity]
+        remaining = give_way(check.name, suspicion, record, self.open_faults())
+        # A check that gives only notes says what is not checked, and none of that may go unsaid.
+        has_room = confirmed.is_fault or check.severity is Severity.NOTE or len(alike) < _MOST_NOTES
         if entry := self._earlier_entry(alike, suspicion):
-            self._extend(check, entry, suspicion, aside)
-        elif self._is_worth_an_entry(check, suspicion, severity, alike):
-            finding = self._wording.finding(check, severity, record.step, suspicion, aside)
-            self.add(entry := Entry(finding, suspicion.cause.kind, suspicion.slots))
+            self._extend(check, entry, remaining or suspicion, confirmed.duration)
+        elif remaining and has_room:
+            finding = self._wording.finding(check, severity, record.step, remaining, confirmed.duration)
+            entry = Entry(finding, remaining.cause.kind, remaining.slots, raised_at=finding.location)
+            self.add(entry)
         if entry and entry.is_fault:
-            self._supersede_milder(entry, own)
-            self._settle(check.name)
+            _supersede_milder(entry, own)
+            self._update_settled(check)
         return entry
 
-    def _traced_to_its_root(self, suspicion: Suspicion) -> Suspicion:
-        """One event is one story: what merely follows from an open fault points to that, and takes its remedy."""
-        cause = suspicion.cause
-        roots = [entry.finding for entry in self._open_faults() if entry.finding.check in cause.follows]
-        if (root := min(roots, key=lambda finding: finding.step, default=None)) is None:
-            return suspicion
-        behind = f"this follows from the `{root.check}` finding of step {root.step}"
-        advice = root.help if root.help.startswith(_MEND_FIRST) else f"{_MEND_FIRST}{root.help}"
-        return replace(suspicion, cause=replace(cause, behind=behind, help=advice))
-
-    def _is_worth_an_entry(self, check: Check, suspicion: Suspicion, severity: Severity, alike: list[Entry]) -> bool:
-        telling = {other.name for other in self.checks if other.stops_learning}
-        stopped = [entry.slots for entry in self._open_faults() if entry.finding.check in telling]
-        if self._params.share(self._params.mask(np.concatenate([NO_SLOTS, *stopped]))) > check.yields_to_faults_above:
-            return False
-        if check.yields_to_other_checks and (location := suspicion.cause.where.location):
-            others = (entry.finding for entry in self._open_faults() if entry.finding.check != check.name)
-            if any(finding.location == location for finding in others):
-                return False
-        return severity is not Severity.NOTE or len(alike) < _MOST_NOTES
-
     def _earlier_entry(self, alike: list[Entry], suspicion: Suspicion) -> Entry | None:
-        """The entry that a suspicion joins. A fault that has ended reopens only for what it has named before."""
+        """Find the entry that a suspicion joins. A resolved fault reopens only for what it has named before."""
         same = [entry for entry in alike if entry.has_the_cause_of(suspicion)]
         if joined := next((entry for entry in same if entry.is_open or not entry.is_fault), None):
             return joined
@@ -249,10 +201,10 @@ class Ledger:
             return None
         return max(same, key=lambda entry: len(names.intersection(entry.finding.params)), default=None)
 
-    def _extend(self, check: Check, entry: Entry, suspicion: Suspicion, aside: str) -> None:
+    def _extend(self, check: Check, entry: Entry, suspicion: Suspicion, duration: str) -> None:
         old, named = entry.finding, set(entry.finding.params)
         all_named = self._names(suspicion) <= named
-        if all_named and entry.is_open and entry.dormant_since is None and np.isin(suspicion.slots, entry.slots).all():
+        if all_named and entry.state is State.OPEN and np.isin(suspicion.slots, entry.slots).all():
             return
         entry.slots = np.union1d(entry.slots, suspicion.slots) if entry.is_open else suspicion.slots
         entry.finding = replace(old, resolved_at=None)
@@ -263,60 +215,61 @@ class Ledger:
                 earlier = np.flatnonzero([name in named for name in self._params.names])
                 whole = replace(suspicion, slots=np.union1d(entry.slots, earlier))
             since = suspicion.since if old.since is None else old.since
-            entry.finding = self._wording.finding(check, old.severity, old.step, replace(whole, since=since), aside)
-        entry.superseded, entry.dormant_since, entry.seen_at = False, None, suspicion.cause.where.location
+            entry.finding = self._wording.finding(check, old.severity, old.step, replace(whole, since=since), duration)
+        entry.state = State.OPEN
+        entry.is_from_checkpoint = False
+        entry.raised_at = suspicion.cause.where.location
         self.changed.add(entry)
 
-    def _amend(self, check: Check, record: StepRecord, suspicion: Suspicion) -> None:
-        for entry in self.entries:
-            old = entry.finding
-            lacks_line = old.check == check.name and entry.is_open and not old.location
-            if lacks_line and np.isin(entry.slots, suspicion.slots).any():
-                self._planner.request_for(suspicion, record.step)
-                if suspicion.cause.where.location:
-                    whole = replace(self._traced_to_its_root(suspicion), slots=entry.slots, since=old.since)
-                    entry.finding = self._wording.finding(check, old.severity, old.step, whole, "")
-                    self.changed.add(entry)
-
-    def _supersede_milder(self, fault: Entry, own: list[Entry]) -> None:
-        rank = fault.finding.severity.rank
-        for milder in (entry for entry in own if entry.is_open and entry.finding.severity.rank < rank):
-            if len(milder.slots):
-                milder.slots = np.setdiff1d(milder.slots, fault.slots)
-                milder.superseded = not len(milder.slots)
-            else:
-                milder.superseded = (milder.kind, milder.finding.location) == (fault.kind, fault.finding.location)
-
-    def _reconsider(self, check: Check, record: StepRecord, entry: Entry) -> None:
+    def _resolve_if_gone(self, check: Check, record: StepRecord, entry: Entry, raised: list[Suspicion]) -> None:
+        ruled_out = check.rules_out(record, entry.kind)
         if len(entry.slots):
-            left = entry.slots[~(check.recovered(record, entry.kind) | ~record.params.exists)[entry.slots]]
-            if len(left) != len(entry.slots):
+            gone = ruled_out | ~record.params.exists
+            for suspicion in raised:
+                if suspicion.cause.kind == entry.kind:
+                    gone[suspicion.slots] = False
+            if gone[entry.slots].any():
+                entry.slots = entry.slots[~gone[entry.slots]]
                 self.changed.add(entry)
-            entry.slots, over = left, not len(left)
+            is_over = not len(entry.slots)
         else:
-            over = check.would_have_seen(record) and entry.dormant_since is None
-        if entry.dormant_since is not None and check.job:
-            over |= record.step - entry.dormant_since > self._options.patience[check.name] + SHORT_FIT
-        if over:
+            is_over = ruled_out is True and entry.state is State.OPEN
+        if entry.state is State.CARRIED_OVER and check.job:
+            is_over |= record.step - self.resumed_at > self._options.patience[check.name] + SHORT_FIT
+        if is_over:
+            entry.state = State.RESOLVED
             entry.finding = replace(entry.finding, resolved_at=record.step)
             self.changed.add(entry)
         if entry in self.changed:
-            self._settle(check.name)
+            self._update_settled(check)
 
-    def _accept(self, check: str, chosen: Mask | Ints) -> None:
-        self.memories[check].column("accepted", False)[chosen] = True
-        self._settle(check)
+    def _ignore(self, check: Check, chosen: Mask | Ints) -> None:
+        check.memory.ignored[chosen] = True
+        self._update_settled(check)
 
-    def _settle(self, check: str) -> None:
-        settled = self.memories[check].settled
-        settled[:] = self.memories[check].column("accepted", False)
-        severity = next(own.severity for own in self.checks if own.name == check)
-        for entry in self._open_faults():  # a milder one may yet become worse
-            if (entry.finding.check, entry.finding.severity) == (check, severity) and entry.dormant_since is None:
+    def _update_settled(self, check: Check) -> None:
+        settled = check.memory.settled
+        settled[:] = check.memory.ignored
+        for entry in self._own_open_entries(check):
+            # A milder finding may yet become worse.
+            if entry.is_fault and entry.finding.severity is check.severity and entry.state is State.OPEN:
                 settled[entry.slots] = True
 
-    def _open_faults(self) -> Iterator[Entry]:
-        return (entry for entry in self.entries if entry.is_open and entry.is_fault)
+    def _own_open_entries(self, check: Check) -> list[Entry]:
+        return [e for e in self.entries if e.finding.check == check.name and e.is_open and e.home_rank is None]
 
     def _names(self, suspicion: Suspicion) -> set[str]:
         return {*(self._params.names[slot] for slot in suspicion.slots.tolist()), *suspicion.names}
+
+
+def _supersede_milder(fault: Entry, same_check: list[Entry]) -> None:
+    for milder in same_check:
+        if not milder.is_open or milder.finding.severity.rank >= fault.finding.severity.rank:
+            continue
+        if len(milder.slots):
+            milder.slots = np.setdiff1d(milder.slots, fault.slots)
+            is_covered = not len(milder.slots)
+        else:
+            is_covered = (milder.kind, milder.finding.location) == (fault.kind, fault.finding.location)
+        if is_covered:
+            milder.state = State.SUPERSEDED

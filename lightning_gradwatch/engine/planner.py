@@ -6,7 +6,7 @@ import math
 
 from ..core.options import Options
 from ..core.plan import ORDINARY, SKIPPED, Plan
-from ..core.suspicion import Need, Suspicion
+from ..core.suspicion import Need
 
 _FIRST_AUDITS = (0, 1, 2)
 _FIRST_TRACES = (0, 1)
@@ -73,11 +73,9 @@ class Planner:
             self._requests[step] = max(need, self._requests.get(step, need))
             self._quiet_until = min(self._quiet_until, step - 1)
 
-    def request_for(self, suspicion: Suspicion, step: int) -> None:
-        if suspicion.at_epoch_end:
-            self._boundary_wanted = not self._fixed
-        else:
-            self.request(suspicion.need, step + suspicion.wait)
+    def request_boundary(self) -> None:
+        """Ask for a trace across the next epoch boundary."""
+        self._boundary_wanted = not self._fixed
 
     def plan(self, step: int, *, ends_epoch: bool = False, ends_fit: bool = False) -> Plan:
         if step < self._quiet_until and not ends_epoch and not ends_fit:

@@ -24,6 +24,7 @@ from ..outputs.delivery import Delivery
 from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics, optimizer_key
 from ..outputs.sink import Sink
 from ..outputs.status import Status
+from .entry import State
 from .history import HistoryKeeper
 from .ledger import Ledger
 
@@ -142,7 +143,7 @@ class Publisher:
         hidden = self.hidden if self._options.explain else self.hidden | {Fact.TRACE}
         # Only replicas can differ between ranks, and only a setup without any hides that.
         hidden = hidden - {Fact.RANK_DIFFERENCES}
-        return [check.name for check in self._ledger.checks if check.job and check.needs & hidden]
+        return [check.name for check in self._ledger.checks.values() if check.job and check.needs & hidden]
 
     def _status(self, step: int, *, cannot_reach_rank_zero: bool = False) -> Status:
         scene = self._scene
@@ -150,7 +151,7 @@ class Publisher:
             self._run_id,
             step,
             step + scene.earlier_steps + 1,
-            worst_first(entry.finding for entry in self._ledger.entries if not entry.superseded),
+            worst_first(entry.finding for entry in self._ledger.entries if entry.state is not State.SUPERSEDED),
             self._ledger.findings,
             self._options.checks,
             scene.params,

@@ -4,62 +4,91 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
-import numpy.typing as npt
 
+from ..checks import CHECKS
+from ..checks.base import Check
 from ..core.facts import Fact
 from ..core.loss import LossHistory
-from ..core.memory import Memory
-from ..core.naming import fingerprint
 from ..core.notices import warn
 from ..core.params import Params
 from ..core.timeline import Timeline
 from ..findings import Finding
-from ..measure.signatures import signature
 from ..observe.collectors.resume import Loaded
-from .entry import Entry
+from .confirmation import Clock, Tracker
+from .entry import Entry, State
 from .redaction import with_sources
-from .saved_memory import SavedMemory, dump_memory, parse_memory, restore_memory
 from .saved_timeline import dump_timeline, parse_timeline, restore_timeline
+from .upgrade import FORMAT, upgrade
 from .watcher import Watcher
 
-FORMAT = 2
-# The keys of "history" as checkpoints have them, and the columns that they stand for.
-_HISTORY = {
-    **{name: name for name in ("steps", "absent", "absent_since", "longest_gap", "is_none", "had_any", "had_nonzero")},
-    **{name: name for name in ("has_moved", "best", "first", "resting_since", "owed_since")},
-    "level": "log10_rms",
-}
-_OPTIONAL = ("zero_spell", "zero_spell_since", "strays", "first_weight_rms", "largest_update_rms", "highest_lr")
-"""Further keys of "history", which 0.1.0 neither writes nor reads."""
-_TINY_SINCE = "vanishing_grad", "tiny_since"
-"""One check's column, which the format has always kept in "history"."""
+_GRADIENT_COLUMNS = ("steps", "is_none", "had_any", "had_nonzero", "log10_rms", "best", "first")
+_STREAK_COLUMNS = ("absent", "absent_since", "longest_gap", "zero_spell", "zero_spell_since", "strays")
+_UPDATE_COLUMNS = ("has_moved", "resting_since", "owed_since", "first_weight_rms", "largest_update_rms", "highest_lr")
+_COLUMNS = (*_GRADIENT_COLUMNS, *_STREAK_COLUMNS, *_UPDATE_COLUMNS)
+"""The columns of `Params` that a resumed run continues."""
+_COLUMNS_OF_ONE_RUN = ("settled", "ignored", "dismissed")
+
+Number = bool | int | float
+
+
+@dataclass
+class _SavedEntry:
+    """The keys that a stored finding has beyond those of `Finding`."""
+
+    kind: str
+    state: State
+    flagged: list[str]
+
+
+@dataclass
+class _SavedMemory:
+    """One check's memory and clocks. Tensors go by name here, as their slots may differ in the next run."""
+
+    columns: dict[str, tuple[Number, dict[str, Number]]]
+    """Each column has the value that it starts with, and the values that differ from that."""
+    clocks: list[tuple[str, str, bool, Clock]] = field(default_factory=list)
+    """The kind of cause, the subject, whether that is a tensor, and the clock."""
+    history: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _SavedSignatures:
+    """What `resume_mismatch` compares."""
+
+    tensors: dict[str, tuple[int, str, tuple[str, str]]]
+    opening_rates: list[float]
+
+
+@dataclass
+class _Stored:
+    """The layout of the present format, apart from the findings and the timeline."""
+
+    step: int
+    watched_steps: int
+    names: list[str]
+    sizes: list[int]
+    history: dict[str, list[Number]]
+    tracks: list[tuple[int, float, float, list[float]]]
+    """For each optimizer: its steps, its highest and its first gradient norm, and its latest norms."""
+    loss: tuple[float, float]
+    memory: dict[str, _SavedMemory]
+    skipped_steps: int = 0
+    signatures: _SavedSignatures | None = None
 
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint's state, after it has been checked."""
+    """A checkpoint's state, after it has been validated."""
 
-    step: int
-    watched_steps: int
-    skipped_steps: int
-    sizes: dict[str, int]
-    columns: dict[str, npt.NDArray[Any]]
-    entries: list[tuple[Entry, list[str]]]
-    """Each with the parameters that it still flags."""
-    histories: list[tuple[int, float, float, list[float]]]
-    loss: LossHistory
-    memories: dict[str, SavedMemory]
-    signatures: dict[str, Any] | None
-    """What `resume_mismatch` compares."""
+    stored: _Stored
+    findings: list[Finding]
+    entries: list[_SavedEntry]
     timeline: Timeline | None
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [entry.finding for entry, _ in self.entries]
 
 
 def dump(watcher: Watcher) -> dict[str, Any]:
@@ -69,122 +98,111 @@ def dump(watcher: Watcher) -> dict[str, Any]:
         history.fold()
     watcher.publisher.history.catch_up()
     slots = _parameters(params)
-    entries = [
-        {
-            **entry.finding.to_dict(),
-            "kind": entry.kind,
-            "superseded": entry.superseded,
-            "flagged": [params.names[slot] for slot in entry.slots.tolist()],
-        }
-        for entry in ledger.entries
-    ]
-    check, column = _TINY_SINCE
-    tiny_since = ledger.memories.get(check, Memory(params, 0)).column(column, -1)
-    columns = {key: getattr(params, name) for key, name in _HISTORY.items()} | {column: tiny_since}
-    columns |= {name: getattr(params, name) for name in _OPTIONAL}
     resume = watcher.observer.collectors.get(Fact.RESUME)
     return {
-        "signatures": resume.signatures() if resume and watcher.run.schedule else None,
         "format": FORMAT,
         "step": int(scene.step),
         "watched_steps": int(scene.watched_steps),
+        "skipped_steps": scene.skipper.steps if scene.skipper else 0,
         "names": [params.names[slot] for slot in slots],
         "sizes": params.size[slots].tolist(),
-        "history": {key: values[slots].tolist() for key, values in columns.items()},
-        "findings": entries,
-        "skipped_steps": scene.skipper.steps if scene.skipper else 0,
+        "history": {name: getattr(params, name)[slots].tolist() for name in _COLUMNS},
+        "findings": [_dump_entry(entry, params) for entry in ledger.entries],
         "tracks": [[h.steps, float(h.peak), float(h.first), list(map(float, h.totals))] for h in histories],
         "loss": [scene.loss.first, scene.loss.latest],
-        "memory": {check: dump_memory(memory, params) for check, memory in ledger.memories.items()},
+        "memory": {name: _dump_memory(check, ledger.trackers[name], params) for name, check in ledger.checks.items()},
+        "signatures": resume.signatures() if resume and watcher.run.schedule else None,
         "timeline": dump_timeline(scene.timeline, slots),
     }
 
 
-def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 has sampled values, paths and source code where format 2 has digests of them."""
-    if state["format"] == FORMAT:
-        return dict(state)
-    state = {**deepcopy(dict(state)), "format": FORMAT}
-    if signatures := state.get("signatures"):
-        signatures["tensors"] = {name: signature(*sampled) for name, sampled in signatures["tensors"].items()}
-    for memory in state.get("memory", {}).values():
-        for sighting in memory["sightings"]:
-            if sighting[0] in ("waiting", "output", "statement", "birth"):
-                sighting[1] = fingerprint(sighting[1])
-    return state
-
-
 def parse(state: Mapping[str, Any]) -> Saved | None:
-    """Check a state in full before any of it is used. Warns, and returns None, if it cannot be."""
+    """Validate a state in full before any of it is used. If it cannot be used, warn and return None."""
     try:
         if state["format"] not in (1, FORMAT):
-            _start_afresh(
-                f"has format {state['format']!r}, and this version of the package reads formats up to {FORMAT}"
-            )
+            _start_afresh(f"has format {state['format']!r}, and this version reads formats up to {FORMAT}")
             return None
-        state = with_sources(upgraded(state))
-        sizes = {str(name): int(size) for name, size in zip(state["names"], state["sizes"], strict=True)}
-        blank = Params()
-        keys = _HISTORY | {name: name for name in _OPTIONAL if name in state["history"]}
-        columns = {
-            name: np.array(state["history"][key], getattr(blank, name).dtype).reshape(len(sizes))
-            for key, name in keys.items()
-        }
-        memories = {check: parse_memory(kept) for check, kept in state.get("memory", {}).items()}
-        check, column = _TINY_SINCE
-        tiny_since = dict(zip(sizes, map(int, state["history"][column]), strict=True))
-        memories.setdefault(check, SavedMemory({}, [])).columns[column] = -1, tiny_since
-        entries = [
-            (
-                Entry(Finding.from_dict(item), str(item["kind"]), superseded=bool(item["superseded"])),
-                [*map(str, item["flagged"])],
-            )
-            for item in state["findings"]
-        ]
-        histories = [
-            (int(n), float(peak), float(first), [*map(float, last)]) for n, peak, first, last in state["tracks"]
-        ]
-        if signatures := state.get("signatures"):
-            tensors = {
-                str(name): [int(n), str(kind), [str(first), str(second)]]
-                for name, (n, kind, (first, second)) in signatures["tensors"].items()
-            }
-            signatures = {"tensors": tensors, "opening_rates": [*map(float, signatures["opening_rates"])]}
-        first, latest = map(float, state["loss"])
-        steps = int(state["step"]), int(state["watched_steps"]), int(state.get("skipped_steps", 0))
-        timeline = parse_timeline(state["timeline"], len(sizes)) if "timeline" in state else None
-        loss = LossHistory(first, latest)
-        return Saved(*steps, sizes, columns, entries, histories, loss, memories, signatures, timeline)
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
+        state = with_sources(upgrade(state))
+        stored = msgspec.convert(state, _Stored)
+        if {len(stored.sizes), *map(len, stored.history.values())} != {len(stored.names)}:
+            raise ValueError("its columns differ in length")
+        for check in CHECKS:
+            if check.history_type and (memory := stored.memory.get(check.name)):
+                memory.history = {key: msgspec.convert(one, check.history_type) for key, one in memory.history.items()}
+        return Saved(
+            stored,
+            findings=msgspec.convert(state["findings"], list[Finding]),
+            entries=msgspec.convert(state["findings"], list[_SavedEntry]),
+            timeline=parse_timeline(state["timeline"], len(stored.names)) if "timeline" in state else None,
+        )
+    except Exception as error:  # whatever is wrong with the state, it must not end the run
         _start_afresh(f"is damaged ({type(error).__name__}: {error})")
         return None
 
 
 def restore(watcher: Watcher, saved: Saved, loaded: Loaded | None) -> None:
-    scene, ledger, params = watcher.scene, watcher.ledger, watcher.scene.params
-    sizes = {params.names[slot]: int(params.size[slot]) for slot in _parameters(params)}
-    if odd := sorted({name for name, _ in set(sizes.items()) ^ set(saved.sizes.items())}):
-        _start_afresh(f"belongs to a different model ({odd[0]} is not the same)")
+    scene, ledger, params, stored = watcher.scene, watcher.ledger, watcher.scene.params, saved.stored
+    sizes = {(params.names[slot], int(params.size[slot])) for slot in _parameters(params)}
+    if odd := sorted(sizes ^ set(zip(stored.names, stored.sizes, strict=True))):
+        _start_afresh(f"belongs to a different model ({odd[0][0]} is not the same)")
         return
     slot_of = {name: slot for slot, name in enumerate(params.names)}
-    for column, values in saved.columns.items():
-        getattr(params, column)[[slot_of[name] for name in saved.sizes]] = values
-    for entry, flagged in saved.entries:
-        slots = np.array([slot_of[name] for name in flagged if name in slot_of], np.int64)
-        ledger.entries.append(replace(entry, slots=slots, dormant_since=scene.step))
-    for check in saved.memories.keys() & ledger.memories.keys():
-        restore_memory(ledger.memories[check], saved.memories[check], slot_of)
-    for reader, (steps, peak, first, totals) in zip(scene.optimizers.readers, saved.histories, strict=False):
+    slots = [slot_of[name] for name in stored.names]
+    for column in stored.history.keys() & _COLUMNS:
+        getattr(params, column)[slots] = stored.history[column]
+    ledger.resumed_at = scene.step
+    for finding, entry in zip(saved.findings, saved.entries, strict=True):
+        flagged = np.array([slot_of[name] for name in entry.flagged if name in slot_of], np.int64)
+        state = State.CARRIED_OVER if entry.state is State.OPEN else entry.state
+        ledger.entries.append(Entry(finding, entry.kind, flagged, state, is_from_checkpoint=True))
+    for name in stored.memory.keys() & ledger.checks.keys():
+        _restore_memory(ledger.checks[name], ledger.trackers[name], deepcopy(stored.memory[name]), slot_of)
+    for reader, (steps, peak, first, totals) in zip(scene.optimizers.readers, stored.tracks, strict=False):
         reader.history.steps, reader.history.peak, reader.history.first = steps, peak, first
         reader.history.totals.extend(totals)
-    if saved.signatures and (resume := watcher.observer.collectors.get(Fact.RESUME)):
-        resume.expect(saved.signatures, loaded if scene.run.ranks is None or scene.run.ranks.rank == 0 else None)
+    if stored.signatures and (resume := watcher.observer.collectors.get(Fact.RESUME)):
+        is_rank_0 = scene.run.ranks is None or scene.run.ranks.rank == 0
+        resume.expect(vars(stored.signatures), loaded if is_rank_0 else None)
     if saved.timeline:
-        restore_timeline(scene.timeline, saved.timeline, [slot_of[name] for name in saved.sizes])
+        restore_timeline(scene.timeline, saved.timeline, slots)
     if scene.skipper:
-        scene.skipper.steps = saved.skipped_steps
-    scene.loss = saved.loss
-    scene.earlier_steps += saved.watched_steps
+        scene.skipper.steps = stored.skipped_steps
+    scene.loss = LossHistory(*stored.loss)
+    scene.earlier_steps += stored.watched_steps
+
+
+def _dump_entry(entry: Entry, params: Params) -> dict[str, Any]:
+    flagged = [params.names[slot] for slot in entry.slots.tolist()]
+    return {**entry.finding.to_dict(), "kind": entry.kind, "state": entry.state.value, "flagged": flagged}
+
+
+def _dump_memory(check: Check, tracker: Tracker, params: Params) -> Any:
+    """Tensors that are reported already are left out, so that the resumed run has to show their fault again."""
+    memory = check.memory
+    pending = ~(memory.settled | memory.dismissed)
+    saved = _SavedMemory({}, history=memory.history)
+    for name, (_, fill) in list(memory.columns.items()):
+        values = memory.column(name, fill)
+        slots = np.flatnonzero(pending & (values != fill) & ~np.isnan(values)).tolist()
+        if slots and name not in _COLUMNS_OF_ONE_RUN:
+            saved.columns[name] = fill, {params.names[slot]: values[slot].item() for slot in slots}
+    for kind, clocks in tracker.clocks.items():
+        for subject, clock in clocks.items():
+            if isinstance(subject, str):
+                saved.clocks.append((kind, subject, False, clock))
+            elif pending[subject]:
+                saved.clocks.append((kind, params.names[subject], True, clock))
+    return msgspec.to_builtins(saved, enc_hook=lambda number: number.item())  # NumPy's scalars
+
+
+def _restore_memory(check: Check, tracker: Tracker, saved: _SavedMemory, slot_of: Mapping[str, int]) -> None:
+    check.memory.history.update(saved.history)
+    for column, (fill, values) in saved.columns.items():
+        for name in values.keys() & slot_of.keys():
+            check.memory.column(column, fill)[slot_of[name]] = values[name]
+    for kind, subject, is_tensor, clock in saved.clocks:
+        if not is_tensor or subject in slot_of:
+            tracker.clocks[kind][slot_of[subject] if is_tensor else subject] = clock
 
 
 def _parameters(params: Params) -> list[int]:

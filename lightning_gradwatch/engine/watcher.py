@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -14,7 +13,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..checks import checks_of
+from ..checks import build_checks, checks_of
 from ..core.boundary import INTERNAL_ERROR, WHOLE, Boundary
 from ..core.facts import Fact
 from ..core.options import Options
@@ -57,7 +56,8 @@ class Watcher:
         self.run, self.options, self._boundary = run, options, boundary
         params = Params()
         self.planner = Planner(options, run.first_step, run.log_every, fixed=run.shards is not None)
-        self.ledger = Ledger(options, params, self.planner)
+        checks = build_checks(checks_of(options.jobs), params, options.patience)
+        self.ledger = Ledger(checks, options, params, self.planner)
         self.scene = Scene(run, options, params, self.ledger, self.planner.request, boundary, self._guarded)
         self.observer = Observer(self.scene)
         self._stopwatch = Stopwatch(options, self.planner, self.scene.devices, run.first_step)
@@ -68,9 +68,6 @@ class Watcher:
         self._tracing = self.observer.tracing
         self._life, self._step, self._plan = _Life.WATCHING, run.first_step, SKIPPED
         self._paused_for_update = self._starts_epoch = self._ends_epoch = False
-        for check in checks_of(options.jobs):
-            self.ledger.enable(check)
-        self.ledger.follow_names()
         for part, finding in boundary.failures.items():
             self._part_failed(part, finding)
         boundary.step, boundary.on_failure = lambda: self._step, self._part_failed
@@ -91,8 +88,6 @@ class Watcher:
         own = Agreement(run.layout, run.first_step, planner.interval, planner.every, bool(options.checks), stops)
         if terms := self.run.ranks.agree(own):
             planner.set_intervals(terms.log_every_n_steps, terms.check_every_n_steps)
-            for check, memory in self.ledger.memories.items():
-                memory.patience = math.ceil(options.patience[check] / planner.every)
 
     def begin(
         self, step: int, *, ends_step: bool = True, ends_epoch: bool = False, ends_fit: bool = False, batch: Any = None
@@ -286,7 +281,7 @@ class Watcher:
             self._boundary.run(_FOLLOWING_UP, self._failing_steps.follow_up, event, own, self._on_every_rank(record))
         self._boundary.run(_LOGGING, self.publisher.history.note, record)
         if event and event.outcome is Outcome.DROPPED and event.skipped >= MOST_DROPPED:
-            faults = [entry.finding for entry in self.ledger.entries if entry.is_open and entry.is_fault]
+            faults = [entry.finding for entry in self.ledger.open_faults()]
             if self._exchange and self._on_every_rank(record):
                 self._exchange.take_unsent()
             self._stop(

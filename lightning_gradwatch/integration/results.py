@@ -9,6 +9,7 @@ from typing import Any
 from ..core.boundary import Boundary
 from ..core.statistics import Stats
 from ..engine import state
+from ..engine.upgrade import upgrade
 from ..engine.watcher import Watcher
 from ..findings import Finding
 from ..observe.collectors.resume import Loaded
@@ -50,13 +51,13 @@ class Results:
     def load(self, content: dict[str, Any]) -> None:
         if self._watcher is None:  # a callback may load a checkpoint mid-fit, to roll the weights back
             self._saved = state.parse(content)
-            self._state, self._findings = (state.upgraded(content), self._saved.findings) if self._saved else ({}, [])
+            self._state, self._findings = (upgrade(content), self._saved.findings) if self._saved else ({}, [])
 
     @staticmethod
     def follow(everyone: Sequence[Results], watcher: Watcher, boundary: Boundary, *, resumed: bool, post: bool) -> None:
         """Follow a new fit, which goes on from the saved state if it resumes a checkpoint or continues the last fit."""
         saved = next((results._saved for results in everyone if results._saved), None)
-        goes_on = saved is not None and (resumed or saved.step + 1 == watcher.run.first_step)
+        goes_on = saved is not None and (resumed or saved.stored.step + 1 == watcher.run.first_step)
 
         loaded = next((results.loaded for results in everyone if results.loaded), None) if resumed else None
 
