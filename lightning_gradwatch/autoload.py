@@ -20,7 +20,7 @@ def callbacks() -> list[Any]:
         )
     from .callbacks import EnvironmentGradWatch
     from .compat.trainer import trainer_being_built
-    from .core.options import Setting
+    from .options.schema import Setting
 
     strict = _STRICTNESS.get(setting)
     watch = EnvironmentGradWatch(Setting(strict, f"GRADWATCH={setting}") if strict else None)

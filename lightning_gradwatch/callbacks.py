@@ -17,15 +17,14 @@ from .compat.packages import Callback
 from .core.boundary import WHOLE, Boundary
 from .core.facts import Fact, Job
 from .core.notices import warn
-from .core.options import Options, Setting
 from .core.statistics import Stats
-from .engine.options import merge_options
+from .engine.options import idle_argument, merge_options, resolve_options
 from .engine.redaction import redacted
-from .engine.shared_options import resolve_options
 from .findings import Findings, GradWatchError
 from .integration.results import Results
 from .integration.session import Session
 from .observe.collectors.resume import digest
+from .options.schema import OPTIONS, Options, Setting
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -90,21 +89,7 @@ class _Monitor(Callback):
             skip_nonfinite: Drop an update whose gradient is not finite. It is the one option that changes a run.
             capture: Save the first such step, with its data and weights, for `replay`.
         """
-        arguments = {
-            "strict": strict,
-            "ignore": ignore,
-            "frozen": frozen,
-            "patience": patience,
-            "log_every_n_steps": log_every_n_steps,
-            "check_every_n_steps": check_every_n_steps,
-            "detail": detail,
-            "histograms": histograms,
-            "explain": explain,
-            "report": report,
-            "verbose": verbose,
-            "skip_nonfinite": skip_nonfinite,
-            "capture": capture,
-        }
+        arguments = {name: value for name, value in locals().items() if name in OPTIONS}
         self._configure(resolve_options(self._jobs, arguments))
 
     def _configure(self, options: Options) -> None:
@@ -237,7 +222,7 @@ class _Monitor(Callback):
                     f"{type(self).__name__} and {type(other).__name__} would both run the {' and the '.join(both)}. "
                     "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
                 )
-        return ""
+        return idle_argument([monitor._options for monitor in _monitors(trainer)]) if stage == "fit" else ""
 
     @_contained
     def _start(self, trainer: pl.Trainer, session: Session) -> None:
@@ -293,7 +278,7 @@ class EnvironmentGradWatch(GradWatch):
         """`strict` is what the variable itself asks for."""
         options = resolve_options(Job, {"strict": strict and strict.value})
         self._variable = strict.source if strict else ""
-        self._configure(replace(options, settings={**options.settings, "strict": strict}) if strict else options)
+        self._configure(replace(options, sources={**options.sources, "strict": strict.source}) if strict else options)
 
     def give_way(self, trainer: pl.Trainer) -> None:
         own = [monitor for monitor in _monitors(trainer) if not isinstance(monitor, EnvironmentGradWatch)]
@@ -307,7 +292,7 @@ class EnvironmentGradWatch(GradWatch):
         if self._variable and not is_as_strict and not options.is_trial and trainer.is_global_zero:
             warn(
                 f"{self._variable} has no effect, because the script's own {type(own[0]).__name__} takes its place. "
-                f"Set GRADWATCH_STRICT={'warning' if self._options.settings['strict'].value == 'warning' else 1} "
+                f"Set GRADWATCH_STRICT={'warning' if self._options.strict == 'warning' else 1} "
                 "instead, which holds for every callback that is not passed `strict`."
             )
 

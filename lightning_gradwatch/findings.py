@@ -6,6 +6,8 @@ import html
 import json
 import os
 import re
+import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -15,6 +17,7 @@ import msgspec
 
 # Control characters other than the tab, line separators, overrides of the writing direction, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SITE_NAMES = ("site-packages", "dist-packages")
 _PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
 
 _COLOURS = {"error": "#d7191c", "warning": "#e08a00", "note": "#8a949e", "resolved": "#2e9950"}
@@ -23,6 +26,16 @@ _COLOURS = {"error": "#d7191c", "warning": "#e08a00", "note": "#8a949e", "resolv
 def printable(line: str) -> str:
     """One line of text, with escapes in place of the characters that a terminal would obey."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
+
+
+def installed_path(path: str) -> str:
+    """Return a file's path within the folder of installed packages, or an empty string if it lies in none."""
+    # Layered environments put the site folders of others on `sys.path`, where `site` does not list them.
+    folders = [
+        sysconfig.get_path("purelib"),
+        *(one for one in map(str, sys.path) if os.path.basename(one) in _SITE_NAMES),
+    ]
+    return next((path[len(folder) + 1 :] for folder in folders if path.startswith(folder + os.sep)), "")
 
 
 def without_password(text: str) -> str:
@@ -62,7 +75,7 @@ class Location:
     @property
     def short(self) -> str:
         """`path:line`, relative to the working directory or the installed package where that is possible."""
-        path = self.cell or self.path.rpartition("-packages" + os.sep)[2]
+        path = self.cell or installed_path(self.path) or self.path
         return f"{path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)}:{self.line}"
 
     def render(self, lead: str) -> list[str]:

@@ -17,16 +17,16 @@ from torch.optim import Optimizer
 from .compat.modules import raw_optimizer, without_fabric
 from .core.boundary import WHOLE, Boundary
 from .core.facts import Job
-from .core.options import Options
 from .core.statistics import Stats
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
 from .engine.driver import Driver
-from .engine.shared_options import resolve_options
+from .engine.options import resolve_options
 from .engine.watcher import Watcher
 from .findings import Findings
 from .integration.forward_passes import ForwardPasses
 from .observe.run import Run
+from .options.schema import Options
 from .outputs.console import Console
 from .outputs.report_files import ReportFiles
 from .outputs.sink import Sink

@@ -15,10 +15,10 @@ from .compat import trainer as compat
 from .compat.modules import without_compiling
 from .compat.packages import Callback, is_a, package_of
 from .core.facts import Job
-from .engine.options import parse_options, positive
-from .engine.shared_options import resolve_options
+from .engine.options import parse_options, resolve_options
 from .findings import Finding, worst_first
 from .integration.copies import QUIET_TRAINER, eager_copy
+from .options.values import positive
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -416,3 +416,45 @@ def test_validation_in_train_mode(options, says):
 def test_a_validation_step_that_raises_leaves_nothing_behind():
     with pytest.raises(ValueError, match="math domain error"):
         fit(Moded(validate=lambda module, x: math.log(0)), GradWatch(), **BRIEFLY)
+
+
+@pytest.mark.parametrize(
+    ("drop", "severity"),
+    [
+        (lambda h: F.dropout(h - h.mean(1, keepdim=True), 0.3), "warning"),  # constrains overfitting
+        (lambda h: F.dropout(h, 0.3, True), "note"),
+        (lambda h: F.dropout(h, p=0.3, training=True), "note"),
+    ],
+)
+def test_only_the_training_argument_makes_dropout_in_validation_deliberate(drop, severity):
+    class Dropping(Net):
+        def forward(self, x):
+            return self.head(drop(self.encoder(x).tanh()))
+
+        def validation_step(self, batch):
+            self(batch[0])
+
+        val_dataloader = Net.train_dataloader
+
+    (finding,) = fit(Dropping(), max_epochs=2, limit_val_batches=1).findings
+    assert (finding.severity, "training=self.training" in finding.help) == (severity, severity == "warning")
+
+
+def test_a_nan_loss_is_found_when_checks_are_spaced_out():
+    class Odd(Net):
+        def training_step(self, batch):
+            return super().training_step(batch) + (torch.nan if 11 <= self.global_step <= 21 else 0)
+
+    assert only_fault(fit(Odd(), GradWatch(check_every_n_steps=10), steps=40, max_epochs=2)).check == "loss_misuse"
+
+
+def test_a_discarded_result_is_resolved_when_the_statement_no_longer_runs():
+    class Early(Net):
+        def forward(self, x):
+            hidden = self.encoder(x)
+            if self.global_step < 3:
+                hidden.tanh()
+            return self.head(hidden.tanh())
+
+    finding = only_fault(fit(Early(), max_epochs=2))
+    assert (finding.check, finding.resolved_at) == ("discarded_result", 30)

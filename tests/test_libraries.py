@@ -105,3 +105,28 @@ def test_it_is_an_error_when_ddp_is_about_to_fail(zoo, tmp_path):
     found = on_two_ranks(under_ddp, str(tmp_path / "site-packages"))[0]
     assert [finding.severity for finding in found] == ["error", "error"]
     assert all("`model_zoo`" in finding.cause and "find_unused_parameters" in finding.help for finding in found)
+
+
+@pytest.mark.parametrize(("folder", "method"), [("my-packages", "forward"), ("site-packages", "training_step")])
+def test_the_users_own_cut_is_an_error_wherever_the_project_lies(folder, method, tmp_path, monkeypatch):
+    body = {
+        "forward": "return self.head(self.encoder(x).detach())",
+        "training_step": "return self.head(self.encoder(x[0]).detach()).square().mean()",
+    }[method]
+    source = f"""
+import torch
+from net import Net
+
+class Model(Net):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = torch.nn.Linear(8, 2), torch.nn.Linear(2, 64)
+
+    def {method}(self, x):
+        {body}
+"""
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / f"own_{method}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    finding = only_fault(fit(importlib.import_module(f"own_{method}").Model()))
+    assert (finding.severity, "remove `.detach()`" in finding.help) == ("error", True)

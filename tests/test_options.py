@@ -141,3 +141,18 @@ def test_the_other_lightning_package():
     watch, module = GradWatch(explain="replay"), Other()
     pytorch_lightning.Trainer(callbacks=watch, max_steps=8, **QUIET).fit(module, module.inner.train_dataloader())
     assert ".sqrt()" in only_fault(watch).location.source
+
+
+@pytest.mark.parametrize(
+    ("monitor", "option", "needed"),
+    [
+        (GradHealthMonitor, {"frozen": "encoder"}, ParamChangeMonitor),
+        (GradStatsMonitor, {"strict": True}, GradHealthMonitor),
+        (ParamChangeMonitor, {"histograms": True}, GradStatsMonitor),
+        (ParamChangeMonitor, {"skip_nonfinite": True}, GradHealthMonitor),
+    ],
+)
+def test_an_argument_that_no_monitor_can_honour_is_refused(monitor, option, needed):
+    with pytest.raises(ValueError, match=f"`{next(iter(option))}` has no effect without {needed.__name__}"):
+        fit(Net(), monitor(**option), steps=2)
+    fit(Net(), monitor(**option), needed(), steps=2)

@@ -95,16 +95,17 @@ def test_a_scheduler_that_is_left_on_a_replaced_optimizer():
     assert (finding.message, finding.step) == ("ExponentialLR drives an optimizer that is not in use", 5)
 
 
+@pytest.mark.parametrize("name", ["train_acc", "terrain_iou", "val/glossAccuracy"])
 @pytest.mark.parametrize("mode", ["min", "max"])
-def test_a_plateau_scheduler_that_watches_an_accuracy(mode):
+def test_a_plateau_scheduler_that_watches_an_accuracy(mode, name):
     class Plateau(Net):
         def on_train_epoch_end(self):
-            self.log("train_acc", self.current_epoch / 10)
+            self.log(name, 0.5)
 
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
             plateau = schedulers.ReduceLROnPlateau(optimizer, mode, patience=0)
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "train_acc"}}
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": name}}
 
     helps = [finding.help for finding in fit(Plateau(), steps=4, max_epochs=4).findings]
     assert ['mode="max"' in text for text in helps] == [True] * (mode == "min")

@@ -161,18 +161,13 @@ def test_other_ways_to_write_the_file(content):
 
 
 @pytest.mark.parametrize(
-    "content",
-    [
-        b"[project\nname =",
-        b"\xff\xfe\x00",
-        b"tool = 3",
-        b'dependencies = ["lightning-gradwatch"\n# [tool.gradwatch]\n[tool.gradwatch-extras]',
-        b'[project.scripts\ngradwatch = "x:main"',
-    ],
+    ("content", "says"),
+    [(b"[tool.gradwatch]\nstrict = True", "line 2"), ("[tool.gradwatch]\nstrict = true".encode("utf-16"), "decode")],
 )
-def test_a_broken_file_without_the_table_is_none_of_our_business(content):
+def test_a_file_that_cannot_be_parsed_gives_a_warning(content, says):
     Path("pyproject.toml").write_bytes(content)
-    assert only_fault(fit(Cut(), steps=3)).check == "no_grad"
+    with pytest.warns(UserWarning, match=f"pyproject.toml, which is not valid TOML in UTF-8.*{says}"):
+        assert only_fault(fit(Cut(), steps=3)).check == "no_grad"
 
 
 @pytest.mark.parametrize(
@@ -182,11 +177,9 @@ def test_a_broken_file_without_the_table_is_none_of_our_business(content):
         (b"[tool.gradwatch]\ndetail = 'all'", "'total', 'layer', 'parameter', got 'all'"),
         (b"[tool.gradwatch]\npatience = '5'", "whole number"),
         (b"[tool.gradwatch]\nignore = ['nograd:head']", "unknown check 'nograd'"),
-        (b"[tool.gradwatch]\nstrict = True", "not valid TOML.*line 2"),
         (b"[tool.gradwatch]\nskip_nonfinite = true\nskip-nonfinite = false", "one option"),
         (b"[tool.gradwatch]\nstrict = 'True'", "write strict = true, without quotes"),
         (b"[tool]\ngradwatch = true", "must be a table"),
-        ("[tool.gradwatch]\nstrict = true".encode("utf-16"), "UTF-8"),
     ],
 )
 def test_a_bad_file_is_named(content, says):

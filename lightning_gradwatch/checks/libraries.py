@@ -24,7 +24,9 @@ _NEEDS_THE_USER = ("no_backward", "checkpoint", "resting", "copy", "gate")
 def for_library_users(record: StepRecord, suspicion: Suspicion, *, crashes: bool = False) -> Iterator[Suspicion]:
     """Split off the parameters that a package's own code leaves out, as a warning with remedies that its user has."""
     params, cause = record.params, suspicion.cause
-    by_the_user = cause.where.location is not None and cause.where.location == cause.where.user_location
+    line = cause.where.location
+    # A project may be installed like a library, and its `training_step` is still the user's own.
+    by_the_user = line is not None and (line == cause.where.user_location or line.function == "training_step")
     if (
         not params.libraries
         or by_the_user

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from ..checks import ALL_NAMES, CHECKS
-from ..core.options import Options
 from ..core.patterns import Ignore, Pattern
+from ..options.schema import Options
 
 _PLACE = re.compile(r"(?P<file>.+\.(?:py|ipynb)):(?P<line>\d+)")
 
@@ -47,9 +47,9 @@ def closest(text: str, names: Sequence[str]) -> list[str]:
 def unmatched(options: Options, names: Callable[[], Sequence[str]]) -> list[str]:
     """A complaint for each pattern among the arguments that matches none of the model's names."""
     elsewhere = {check.name for check in CHECKS if check.names_lie_outside_the_model}
-    rules = [rule for rule in options.ignore if not (rule.checks and rule.checks <= elsewhere)]
+    rules = [rule for rule in options.ignore_rules if not (rule.checks and rule.checks <= elsewhere)]
     wanted = [("ignore", rule.text, rule.pattern) for rule in rules if rule.pattern]
-    wanted += [("frozen", pattern.text, pattern) for pattern in options.frozen]
+    wanted += [("frozen", pattern.text, pattern) for pattern in options.frozen_patterns]
     wanted = [entry for entry in dict.fromkeys(wanted) if entry[1] in options.own_patterns]
     known = names() if wanted else []
     complaints = []

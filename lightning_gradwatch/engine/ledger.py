@@ -11,11 +11,11 @@ import numpy as np
 from ..checks.base import Check
 from ..core.arrays import NO_SLOTS, Ints, Mask
 from ..core.facts import Fact
-from ..core.options import Options
 from ..core.params import Params
 from ..core.record import StepRecord
 from ..core.suspicion import SHORT_FIT, Confidence, Observation, Request, Suspicion
 from ..findings import Finding, Severity
+from ..options.schema import Options
 from .confirmation import Confirmed, Tracker
 from .entry import Entry, State
 from .planner import Planner
@@ -31,7 +31,7 @@ class Ledger:
 
     def __init__(self, checks: Sequence[Check], options: Options, params: Params, planner: Planner) -> None:
         self.checks = {check.name: check for check in checks}
-        self.trackers = {name: Tracker(options.patience[name], planner) for name in self.checks}
+        self.trackers = {name: Tracker(options.patience_of[name], planner) for name in self.checks}
         self.entries: list[Entry] = []
         self.news: list[Entry] = []
         """The entries that were opened since the last publication."""
@@ -86,7 +86,7 @@ class Ledger:
         if self._params_version == self._params.version:
             return
         self._params_version = self._params.version
-        for rule in self._options.ignore:
+        for rule in self._options.ignore_rules:
             matched = [bool(rule.pattern and rule.pattern.matches(names)) for names in self._params.aliases]
             for name in rule.checks & self.checks.keys():
                 self._ignore(self.checks[name], np.array(matched, bool) | rule.covers_all(name))
@@ -143,7 +143,7 @@ class Ledger:
                 self.changed.add(entry)
 
     def _is_ignored(self, check: str) -> bool:
-        return any(rule.covers_all(check) for rule in self._options.ignore)
+        return any(rule.covers_all(check) for rule in self._options.ignore_rules)
 
     def _pass_on(self, check: Check, record: StepRecord, request: Request) -> None:
         if request.tensors is None:
@@ -157,7 +157,7 @@ class Ledger:
 
     def _not_settled(self, check: Check, suspicion: Suspicion) -> Suspicion | None:
         """Return the part of a suspicion that is neither ignored nor reported already."""
-        rules, where = self._options.ignore, suspicion.cause.where
+        rules, where = self._options.ignore_rules, suspicion.cause.where
         fresh = ~check.memory.settled[suspicion.slots]
         names = tuple(name for name in suspicion.names if not any(rule.covers(check.name, [name]) for rule in rules))
         if (len(fresh) and not fresh.any()) or (suspicion.names and not names):
@@ -235,7 +235,7 @@ class Ledger:
         else:
             is_over = ruled_out is True and entry.state is State.OPEN
         if entry.state is State.CARRIED_OVER and check.job:
-            is_over |= record.step - self.resumed_at > self._options.patience[check.name] + SHORT_FIT
+            is_over |= record.step - self.resumed_at > self._options.patience_of[check.name] + SHORT_FIT
         if is_over:
             entry.state = State.RESOLVED
             entry.finding = replace(entry.finding, resolved_at=record.step)

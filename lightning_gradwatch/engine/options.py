@@ -1,164 +1,173 @@
-"""Validates the user's arguments, and merges those of several callbacks into the settings of one watcher."""
+"""Settles the options of each monitor, and merges those of a Trainer's monitors for their one watcher."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
-from numbers import Integral
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..checks import ALL_NAMES, CHECKS, checks_of
 from ..core.boundary import INTERNAL_ERROR
 from ..core.facts import Fact, Job
-from ..core.options import ARGUMENT, DEFAULT, Options, Setting
-from ..core.patterns import Pattern
 from ..findings import Severity
+from ..options.schema import ARGUMENT, DEFAULT, OPTIONS, Options, Setting
+from ..options.sources import from_environment, from_project_file
 from .ignore import parse_ignore, unknown_check
 
-DEFAULTS: Mapping[str, Any] = {
-    "strict": False,
-    "ignore": (),
-    "frozen": (),
-    "patience": 100,
-    "log_every_n_steps": None,
-    "check_every_n_steps": 1,
-    "detail": "layer",
-    "histograms": False,
-    "explain": True,
-    "report": True,
-    "verbose": True,
-    "skip_nonfinite": False,
-    "capture": False,
-}
-PATTERN_OPTIONS = ("ignore", "frozen")
-SEVERITIES = ("error", "warning")
-"""The values of `strict` that are no check's name."""
+_MONITOR_OF = {Job.STATISTICS: "GradStatsMonitor", Job.HEALTH: "GradHealthMonitor", Job.CHANGE: "ParamChangeMonitor"}
+
+
+def resolve_options(
+    jobs: Iterable[Job],
+    arguments: Mapping[str, Any],
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    not_shared: Collection[str] = (),
+) -> Options:
+    """An argument wins over the environment, and that over `pyproject.toml`. An argument of None was not passed."""
+    jobs = frozenset(jobs)
+    shared = [_for_jobs(_validated(read()), jobs, not_shared) for read in (from_environment, from_project_file)]
+    fallback = {name: Setting(value, DEFAULT) for name, value in (defaults or {}).items()}
+    return _settle(jobs, ChainMap(_passed(arguments), *shared, fallback))
 
 
 def parse_options(jobs: Iterable[Job], /, **arguments: Any) -> Options:
-    """It reads no shared options. An argument of None stands for the default."""
-    if unknown := [name for name in arguments if name not in DEFAULTS]:
-        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}; the options are: {', '.join(DEFAULTS)}")
-    jobs, passed = frozenset(jobs), {name: value for name, value in arguments.items() if value is not None}
-    scope, given = checks_in_scope(jobs), {**DEFAULTS, **passed}
-    values = {name: _VALIDATORS[name](name, value) for name, value in given.items()}
-    if (values["skip_nonfinite"] or values["capture"]) and Job.HEALTH not in jobs:
-        raise ValueError("skip_nonfinite and capture need the gradient checks: use GradWatch or GradHealthMonitor")
-    if values["skip_nonfinite"] and (every := values["check_every_n_steps"]) > 1:
-        raise ValueError(f"skip_nonfinite must see every update, so check_every_n_steps must be 1, got {every}")
-    from_arguments = {name for name in passed if name not in PATTERN_OPTIONS or values[name]}
-    return Options(
-        *_work(jobs),
-        stop_at=_stop_at(values["strict"], scope),
-        ignore=tuple(parse_ignore(text, scope) for text in values["ignore"]),
-        frozen=tuple(map(Pattern, values["frozen"])),
-        patience=dict.fromkeys(scope, values["patience"]),
-        **{name: value for name, value in values.items() if name not in ("strict", "patience", *PATTERN_OPTIONS)},
-        settings={
-            name: Setting(value, ARGUMENT if name in from_arguments else DEFAULT) for name, value in values.items()
-        },
-        own_patterns=frozenset([*values["ignore"], *values["frozen"]]),
-    )
+    """Settle options from the arguments alone."""
+    return _settle(frozenset(jobs), ChainMap(_passed(arguments)))
 
 
 def merge_options(parts: Sequence[Options]) -> Options:
-    """Each part keeps its say over its own checks; where all share one thing, the most thorough wish wins."""
-
-    def wishes(name: str) -> list[Any]:
-        """What is passed to one part wins over the shared value that the others have taken."""
-        settings = [part.settings[name] for part in parts]
-        is_passed = any(setting.source == ARGUMENT for setting in settings)
-        return [setting.value for setting in settings if not is_passed or setting.source in (ARGUMENT, DEFAULT)]
-
-    stats = next((part for part in parts if Job.STATISTICS in part.jobs), parts[0])
-    common: dict[str, Any] = {
-        "log_every_n_steps": min(filter(None, wishes("log_every_n_steps")), default=None),
-        "check_every_n_steps": min(wishes("check_every_n_steps")),
-        "detail": stats.detail,
-        "histograms": stats.histograms,
-        "explain": max(wishes("explain"), key=(False, True, "replay", "always").index),
-        "report": next((report for report in wishes("report") if isinstance(report, str)), all(wishes("report"))),
-        **{name: any(wishes(name)) for name in ("verbose", "skip_nonfinite", "capture")},
-    }
-    if common["skip_nonfinite"]:  # it must see every update
-        common["check_every_n_steps"] = 1
-    return Options(
-        *_work(frozenset(job for part in parts for job in part.jobs)),
+    """Each monitor keeps its say over its own checks. For what they share, the most thorough wish wins."""
+    settings = {name: _merged(name, parts) for name in OPTIONS}
+    if settings["skip_nonfinite"].value and settings["check_every_n_steps"].value > 1:  # it must see every update
+        settings["check_every_n_steps"] = Setting(1, DEFAULT)
+    return _build(
+        frozenset(job for part in parts for job in part.jobs),
+        settings,
         stop_at={check: severity for part in parts for check, severity in part.stop_at.items()},
-        ignore=tuple(rule for part in parts for rule in part.ignore),
-        frozen=tuple(pattern for part in parts for pattern in part.frozen),
-        patience={check: steps for part in parts for check, steps in part.patience.items()},
-        **common,
+        patience_of={check: steps for part in parts for check, steps in part.patience_of.items()},
+        ignore_rules=tuple(rule for part in parts for rule in part.ignore_rules),
+        own_patterns=frozenset(pattern for part in parts for pattern in part.own_patterns),
         runs_eagerly=any(part.runs_eagerly for part in parts),
         is_trial=any(part.is_trial for part in parts),
-        settings={name: _merged_setting(name, parts, common) for name in DEFAULTS},
-        own_patterns=frozenset().union(*(part.own_patterns for part in parts)),
     )
 
 
-def _merged_setting(name: str, parts: Sequence[Options], common: Mapping[str, Any]) -> Setting:
-    """Where the parts go their own ways, the value maps the jobs of each to what holds for it."""
-    settings = [part.settings[name] for part in parts]
-    chosen = [setting for setting in settings if setting.source != DEFAULT] or settings[:1]
-    if name in common:
-        return next((one for one in chosen if one.value == common[name]), Setting(common[name], DEFAULT))
-    if name in PATTERN_OPTIONS:
-        return reduce(Setting.joined, chosen)
-    if all(setting.value == chosen[0].value for setting in settings):
-        return chosen[0]
-    by_job = {job.value: part.settings[name].value for part in parts for job in part.jobs}
-    return Setting(by_job, "; ".join(dict.fromkeys(setting.source for setting in chosen)))
+def idle_argument(parts: Sequence[Options]) -> str:
+    """Return a message if an argument asks for something that none of these monitors does."""
+    jobs = {job for part in parts for job in part.jobs}
+    for name, option in OPTIONS.items():
+        is_passed = any(ARGUMENT in part.sources[name] and getattr(part, name) != option.default for part in parts)
+        if is_passed and jobs.isdisjoint(option.jobs):
+            return f"`{name}` has no effect without {_MONITOR_OF[option.jobs[0]]}: add that, or use GradWatch"
+    return ""
 
 
-def checks_in_scope(jobs: frozenset[Job]) -> list[str]:
-    return [*(check.name for check in CHECKS if check.job is None or check.job in jobs), INTERNAL_ERROR]
+def _passed(arguments: Mapping[str, Any]) -> dict[str, Setting]:
+    if unknown := [name for name in arguments if name not in OPTIONS]:
+        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}; the options are: {', '.join(OPTIONS)}")
+    passed = {name: _valid(name, value) for name, value in arguments.items() if value is not None}
+    return {name: Setting(value, ARGUMENT) for name, value in passed.items() if value or not OPTIONS[name].adds_up}
 
 
-def _work(jobs: frozenset[Job]) -> tuple[frozenset[Job], tuple[str, ...], frozenset[Fact]]:
-    """The jobs, their checks, and the facts that have to be collected for them."""
-    checks = checks_of(jobs)
-    facts = {Fact.GRADIENTS}.union(*(check.needs | check.uses for check in checks))
-    if Job.STATISTICS in jobs:
-        facts |= {Fact.STATISTICS, Fact.WEIGHT_CHANGES}  # the latter for the size of each update
-    return jobs, tuple(check.name for check in checks if check.job), frozenset(facts)
+def _validated(shared: Mapping[str, Setting]) -> dict[str, Setting]:
+    """An error about a shared value names its source."""
+    valid = {}
+    for name, (value, source) in shared.items():
+        try:
+            valid[name] = Setting(_valid(name, value), source)
+        except (TypeError, ValueError) as error:
+            is_quoted = isinstance(value, str) and value.lower() in ("true", "false")
+            hint = f"write {name} = {value.lower()}, without quotes: " if is_quoted else ""
+            raise ValueError(f"{source}: {hint}{error}") from None
+    return valid
 
 
-def positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number of 1 or more, got {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be 1 or more, got {value!r}")
-    return int(value)
-
-
-def _choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
-    alike = [choice for choice in choices if isinstance(value, type(choice))]
-    if value not in alike:
-        error = ValueError if alike else TypeError
-        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+def _valid(name: str, value: Any) -> Any:
+    """Validate a value, and the names of checks in it."""
+    value = OPTIONS[name].validate(name, value)
+    if name == "strict" and isinstance(value, list) and (unknown := [one for one in value if one not in ALL_NAMES]):
+        raise ValueError(f"strict must be True, False, 'warning' or check names, got {unknown_check(unknown[0])}")
+    if name == "ignore":
+        for text in value:
+            parse_ignore(text, ALL_NAMES)
     return value
 
 
-def _strings(name: str, value: Any) -> list[str]:
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping)) else [value]
-    for item in items:
-        if not isinstance(item, str):
-            raise TypeError(f"{name} must be a string or a sequence of strings, got {type(item).__name__} {item!r:.80}")
-        if not item:
-            raise ValueError(f"{name} must not hold an empty string, got {value!r}")
-    return items
+def _for_jobs(shared: Mapping[str, Setting], jobs: frozenset[Job], not_shared: Collection[str]) -> dict[str, Setting]:
+    """A focused monitor takes the part of a team's options that concerns its own job."""
+    taken = {name: one for name, one in shared.items() if name not in not_shared and jobs & {*OPTIONS[name].jobs}}
+    if (strict := taken.get("strict")) and isinstance(strict.value, list):
+        taken["strict"] = strict._replace(value=[name for name in strict.value if name in _scope(jobs)])
+    return taken
 
 
-def _strict(name: str, value: Any) -> bool | str | list[str]:
-    if isinstance(value, bool) or (isinstance(value, str) and value in SEVERITIES):
-        return value
-    if not isinstance(value, Iterable):
-        raise TypeError(f"strict must be True, False, 'warning' or check names, got {value!r}")
-    names = _strings(name, value)
-    if unknown := [check for check in names if check not in ALL_NAMES]:
-        raise ValueError(f"strict must be True, False, 'warning' or check names, got {unknown_check(unknown[0])}")
-    return names
+def _settle(jobs: frozenset[Job], layers: ChainMap[str, Setting]) -> Options:
+    settings = {name: layers.get(name, Setting(option.default, DEFAULT)) for name, option in OPTIONS.items()}
+    own_patterns: set[str] = set()
+    for name, option in OPTIONS.items():
+        if option.adds_up and name in layers:
+            settings[name] = _added_up(name, [layer[name] for layer in layers.maps if name in layer])
+            own_patterns.update(layers[name].value if layers[name].source == ARGUMENT else ())
+    skip, every = settings["skip_nonfinite"], settings["check_every_n_steps"]
+    if skip.value and every.value > 1:
+        raise ValueError(
+            f"skip_nonfinite must see every update, so check_every_n_steps must be 1, got {every.value} "
+            f"(check_every_n_steps comes from {every.source}, and skip_nonfinite comes from {skip.source})"
+        )
+    scope = _scope(jobs)
+    return _build(
+        jobs,
+        settings,
+        stop_at=_stop_at(settings["strict"].value, scope),
+        patience_of=dict.fromkeys(scope, settings["patience"].value),
+        ignore_rules=tuple(parse_ignore(text, scope) for text in settings["ignore"].value),
+        own_patterns=frozenset(own_patterns),
+    )
+
+
+def _build(jobs: frozenset[Job], settings: Mapping[str, Setting], **derived: Any) -> Options:
+    checks = checks_of(jobs)
+    facts = {Fact.GRADIENTS}.union(*(check.needs | check.uses for check in checks))
+    if Job.STATISTICS in jobs:
+        facts |= {Fact.STATISTICS, Fact.WEIGHT_CHANGES}  # the second gives the size of each update
+    return Options(
+        **{name: setting.value for name, setting in settings.items()},
+        sources={name: setting.source for name, setting in settings.items()},
+        jobs=jobs,
+        checks=tuple(check.name for check in checks if check.job),
+        facts=frozenset(facts),
+        **derived,
+    )
+
+
+def _added_up(name: str, settings: Sequence[Setting]) -> Setting:
+    merge = OPTIONS[name].merge
+    assert merge
+    sources = dict.fromkeys(source for setting in settings for source in setting.source.split("; "))
+    return Setting(merge([setting.value for setting in settings]), "; ".join(sources))
+
+
+def _merged(name: str, parts: Sequence[Options]) -> Setting:
+    option = OPTIONS[name]
+    settings = [Setting(getattr(part, name), part.sources[name]) for part in parts]
+    chosen = [setting for setting in settings if setting.source != DEFAULT] or settings[:1]
+    if option.adds_up:
+        return _added_up(name, chosen)
+    if option.merge is None:
+        if all(setting.value == chosen[0].value for setting in settings):
+            return chosen[0]
+        by_job = {job.value: getattr(part, name) for part in parts for job in part.jobs}
+        return Setting(by_job, "; ".join(dict.fromkeys(setting.source for setting in chosen)))
+    # What is passed to one monitor wins over the shared value that the others have taken.
+    if any(setting.source == ARGUMENT for setting in settings):
+        settings = [setting for setting in settings if setting.source in (ARGUMENT, DEFAULT)]
+    value = option.merge([setting.value for setting in sorted(settings, key=lambda one: one.source == DEFAULT)])
+    return next((setting for setting in chosen if setting.value == value), Setting(value, DEFAULT))
+
+
+def _scope(jobs: frozenset[Job]) -> list[str]:
+    return [*(check.name for check in CHECKS if check.job is None or check.job in jobs), INTERNAL_ERROR]
 
 
 def _stop_at(strict: bool | str | list[str], scope: Sequence[str]) -> dict[str, Severity]:
@@ -169,25 +178,3 @@ def _stop_at(strict: bool | str | list[str], scope: Sequence[str]) -> dict[str, 
         raise ValueError(f"strict names {foreign[0]!r}, which this callback does not run; it runs: {', '.join(scope)}")
     notes_only = {check.name for check in CHECKS if check.severity is Severity.NOTE}
     return {name: Severity.NOTE if name in notes_only else Severity.WARNING for name in strict}
-
-
-def _report(name: str, report: Any) -> bool | str:
-    if isinstance(report, bool):
-        return report
-    if not isinstance(report, (str, os.PathLike)):
-        raise TypeError(f"{name} must be True, False or a folder, got {report!r}")
-    if not os.fspath(report):
-        raise ValueError(f"{name} must be True, False or a folder, got an empty path")
-    return str(os.fspath(report))
-
-
-_VALIDATORS: dict[str, Callable[[str, Any], Any]] = {
-    "strict": _strict,
-    **dict.fromkeys(PATTERN_OPTIONS, _strings),
-    **dict.fromkeys(("patience", "check_every_n_steps"), positive),
-    "log_every_n_steps": lambda name, value: None if value is None else positive(name, value),
-    "detail": partial(_choice, choices=("total", "layer", "parameter")),
-    "explain": partial(_choice, choices=(True, False, "replay", "always")),
-    "report": _report,
-    **dict.fromkeys(("histograms", "verbose", "skip_nonfinite", "capture"), partial(_choice, choices=(True, False))),
-}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ..core.options import Options
 from ..core.plan import ORDINARY, SKIPPED, Plan
 from ..core.suspicion import Need
+from ..options.schema import Options
 
 _FIRST_AUDITS = (0, 1, 2)
 _FIRST_TRACES = (0, 1)

@@ -14,11 +14,11 @@ import torch
 from ..core.cost import Cost
 from ..core.facts import Fact, Job
 from ..core.notices import warn
-from ..core.options import Options
 from ..core.timeline import MOST_OPTIMIZERS
 from ..findings import Severity, without_password, worst_first
 from ..observe.recipe import describe_optimizers, shapes_of
 from ..observe.scene import Scene
+from ..options.schema import Options
 from ..outputs import picture
 from ..outputs.delivery import Delivery
 from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics, optimizer_key

@@ -8,8 +8,8 @@ from enum import Enum, auto
 
 from ..compat.devices import Devices
 from ..core.cost import Cost
-from ..core.options import Options
 from ..core.plan import Plan
+from ..options.schema import Options
 from .planner import Planner
 
 _WARM_UP = 3

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from ..checks import build_checks, checks_of
 from ..core.boundary import INTERNAL_ERROR, WHOLE, Boundary
 from ..core.facts import Fact
-from ..core.options import Options
 from ..core.params import Params
 from ..core.plan import ORDINARY, SKIPPED
 from ..core.record import MOST_DROPPED, Outcome, RankMismatches, StepRecord
@@ -25,6 +24,7 @@ from ..findings import STRICT_STOP, Finding, GradWatchError
 from ..observe.observer import Observer
 from ..observe.run import Run
 from ..observe.scene import Scene
+from ..options.schema import Options
 from ..outputs.sink import Sink
 from .checking import CheckRunner
 from .entry import Entry
@@ -56,7 +56,7 @@ class Watcher:
         self.run, self.options, self._boundary = run, options, boundary
         params = Params()
         self.planner = Planner(options, run.first_step, run.log_every, fixed=run.shards is not None)
-        checks = build_checks(checks_of(options.jobs), params, options.patience)
+        checks = build_checks(checks_of(options.jobs), params, options.patience_of)
         self.ledger = Ledger(checks, options, params, self.planner)
         self.scene = Scene(run, options, params, self.ledger, self.planner.request, boundary, self._guarded)
         self.observer = Observer(self.scene)
@@ -84,7 +84,7 @@ class Watcher:
         """Settle with the other ranks on which steps all of them look closely."""
         assert self.run.ranks
         options, planner, run = self.options, self.planner, self.run
-        stops = repr((options.checks, sorted(options.stop_at.items()), [rule.text for rule in options.ignore]))
+        stops = repr((options.checks, sorted(options.stop_at.items()), [rule.text for rule in options.ignore_rules]))
         own = Agreement(run.layout, run.first_step, planner.interval, planner.every, bool(options.checks), stops)
         if terms := self.run.ranks.agree(own):
             planner.set_intervals(terms.log_every_n_steps, terms.check_every_n_steps)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from ..core.options import Options
 from ..core.record import BatchFacts
 from ..observe.losses import loss_value
+from ..options.schema import Options
 from .replay.batches import KeptBatches, nonfinite_field
 from .replay.global_state import as_tensors
 from .sinks import report_folder

@@ -14,12 +14,12 @@ from ..compat import trainer as compat
 from ..compat.packages import is_a
 from ..core.boundary import WHOLE, Boundary
 from ..core.facts import Fact
-from ..core.options import Options
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Topology, detect, in_process_group
 from ..engine.driver import Driver
 from ..engine.watcher import Watcher
 from ..observe.run import Run
+from ..options.schema import Options
 from ..trace.compiled import reaches_compiled_code, runs_compiled_code
 from .failing_step import TrainerBatches
 from .recipe import recipe_of

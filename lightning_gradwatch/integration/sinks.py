@@ -12,7 +12,7 @@ import torch
 
 from ..compat import trainer as compat
 from ..compat.packages import is_a
-from ..core.options import Options
+from ..options.schema import Options
 from ..outputs.console import Console
 from ..outputs.loggers import CsvSink, LoggerSink
 from ..outputs.mlflow import MlflowSink

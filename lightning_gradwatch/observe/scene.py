@@ -13,7 +13,6 @@ from ..core.arrays import Mask
 from ..core.boundary import Boundary
 from ..core.facts import Fact
 from ..core.loss import LossHistory
-from ..core.options import Options
 from ..core.params import Params
 from ..core.plan import SKIPPED
 from ..core.stats_table import StatsTable
@@ -21,6 +20,7 @@ from ..core.suspicion import Need
 from ..core.timeline import Timeline
 from ..distributed.sources import ShardedSource, TensorSource
 from ..measure.histograms import Histogram
+from ..options.schema import Options
 from .losses import Losses
 from .optimizer_registry import OptimizerRegistry
 from .param_registry import ParamRegistry
@@ -65,7 +65,7 @@ class Scene:
         self.run, self.options, self.params = run, options, params
         self.feedback, self.request, self.boundary, self.guard = feedback, request, boundary, guard
         self.source = ShardedSource(run.model, run.shards, run.ranks) if run.shards and run.ranks else TensorSource()
-        self.registry = ParamRegistry(run.model, params, options.frozen, self.source)
+        self.registry = ParamRegistry(run.model, params, options.frozen_patterns, self.source)
         self.devices = Devices(self.registry.tensors)
         self.timeline = Timeline()
         self.optimizers = OptimizerRegistry(run.optimizers, self.registry, self.source, self.timeline.params)

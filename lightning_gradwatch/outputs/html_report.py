@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.naming import NameTree, figure, listing, spans_of
-from ..core.options import DEFAULT
 from ..core.statistics import STAT_NAMES
+from ..options.schema import DEFAULT
 from . import curves, json_report, picture
 from .status import Status
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from ..core.options import Options
 from ..findings import printable
+from ..options.schema import Options
 from .sink import Sink
 from .status import Status
 

@@ -9,10 +9,10 @@ import torch
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
 from ..core.naming import MOST_LAYERS, layer_groups
-from ..core.options import Detail
 from ..core.params import Params
 from ..core.statistics import combine, derive
 from ..core.stats_table import StatsTable
+from ..options.schema import Detail
 
 STATS = ("grad_norm", "grad_rms", "grad_mean", "grad_max_abs", "grad_zero_fraction", "weight_norm", "update_ratio")
 EPOCH_KEYS = tuple(

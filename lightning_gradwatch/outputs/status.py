@@ -14,12 +14,12 @@ from ..core.arrays import Mask
 from ..core.cost import Cost
 from ..core.loss import LossHistory
 from ..core.naming import count, figure
-from ..core.options import Setting
 from ..core.params import Params
 from ..core.stats_table import StatsTable
 from ..core.timeline import Timeline
 from ..findings import Finding, Severity
 from ..measure.histograms import Histogram
+from ..options.schema import Setting
 from . import flow_map, picture
 
 _RECENT_ENOUGH = 0.8

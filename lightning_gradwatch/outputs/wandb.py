@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from ..compat.loggers import wandb_axis, wandb_key
-from ..core.options import Options
 from ..findings import Finding, Severity
+from ..options.schema import Options
 from .loggers import LoggerSink
 from .scalars import is_summary
 from .status import Status

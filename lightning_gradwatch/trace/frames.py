@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..core.where import Where
-from ..findings import Location
+from ..findings import Location, installed_path
 from .bytecode import Fate, fate_of_result
 from .sources import cell_name, source_line
 
@@ -54,7 +54,7 @@ def _owner(path: str) -> _Owner:
         return _Owner.FRAMEWORK
     if path.startswith((_OURS, "<frozen", "<eval_with_key")):
         return _Owner.GLUE
-    if "-packages" + os.sep in path:
+    if installed_path(path):
         return _Owner.LIBRARY
     return _Owner.GLUE if path.startswith(_STDLIB) else _Owner.USER
 
@@ -71,7 +71,7 @@ def package_of_file(path: str) -> str | None:
     """The installed package that holds a file: empty for the user's own, and None for the frameworks and Python."""
     owner = _owner(path)
     if owner is _Owner.LIBRARY:
-        return path.rpartition("-packages" + os.sep)[2].partition(os.sep)[0].removesuffix(".py")
+        return installed_path(path).partition(os.sep)[0].removesuffix(".py")
     return "" if owner is _Owner.USER else None
 
 

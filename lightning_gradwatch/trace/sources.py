@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import sys
+from functools import lru_cache
 
 from ..findings import Location
 
@@ -21,9 +23,14 @@ def cell_name(path: str) -> str:
     return " ".join(name_of(path) or ()) if name_of else ""
 
 
-def whole_statement(place: Location) -> str:
-    """The line of a place, and those that follow until its brackets close."""
-    text, number = place.source, place.line
-    while text.count("(") > text.count(")") and (line := linecache.getline(place.path, number := number + 1)):
-        text += " " + line.strip()
-    return text
+def calls_at(place: Location) -> list[ast.Call]:
+    """Return the syntax of the calls that span a line, or nothing if the source cannot be had."""
+    try:
+        tree = _parsed("".join(linecache.getlines(place.path)))
+    except SyntaxError:  # the file is being edited
+        return []
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return [call for call in calls if call.lineno <= place.line <= (call.end_lineno or call.lineno)]
+
+
+_parsed = lru_cache(maxsize=8)(ast.parse)

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from ...compat.tensors import has_storage
-from ...core.options import Options
 from ...core.statistics import LARGEST
 from ...measure.readable import has_memory, is_ordinary
 from ...measure.statistics import sums
+from ...options.schema import Options
 from .global_state import RandomState, random_state_reader
 
 MOST_BYTES = 32 << 20

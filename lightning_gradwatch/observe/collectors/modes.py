@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import ast
 import weakref
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ...analysis.operations import Kind, drops_values
+from ...analysis.operations import Kind, drops_values, is_kind
 from ...compat.modules import buffers_of, unwrapped
 from ...core.arrays import Floats
 from ...core.facts import Fact
@@ -18,7 +18,7 @@ from ...core.setup import EvalPart, TrainModeCall
 from ...core.suspicion import Need
 from ...core.trace import Op, Operand
 from ...trace.recorder import Subject
-from ...trace.sources import whole_statement
+from ...trace.sources import calls_at
 from ...trace.tracer import Tracer
 from ..grad_reader import GradReader
 from ..scene import Scene
@@ -127,7 +127,17 @@ def _in_train_mode(op: Op, sampling: bool) -> TrainModeCall | None:
         return TrainModeCall(False, op.where, False, False) if op.argument(5, "training") is True else None
     if not drops_values(op):
         return None
-    is_module = op.where.via.endswith("_call_impl") or op.where.location is None
-    text = "" if is_module or op.where.location is None else whole_statement(op.where.location)
-    says_so = bool(re.search(r"\bTrue\b", text.partition("dropout")[2].replace("inplace=True", "")))
-    return TrainModeCall(True, op.where, bool(text) and "train" not in text, sampling or says_so)
+    if op.where.via.endswith("_call_impl") or op.where.location is None:  # a layer, which follows its mode
+        return TrainModeCall(True, op.where, ignores_the_mode=False, is_deliberate=sampling)
+    calls = [call for call in calls_at(op.where.location) if ast.unparse(call.func).rpartition(".")[2] == op.name]
+    modes = [mode for call in calls for mode in _mode_arguments(call, op.name)]
+    is_forced = any(isinstance(mode, ast.Constant) and mode.value is True for mode in modes)
+    return TrainModeCall(True, op.where, ignores_the_mode=not modes, is_deliberate=sampling or is_forced)
+
+
+def _mode_arguments(call: ast.Call, function: str) -> list[ast.AST]:
+    """Find what tells a call the mode: its `training` argument, or a rate that depends on `self.training`."""
+    named: list[ast.AST] = [keyword.value for keyword in call.keywords if keyword.arg in ("training", "train")]
+    by_position = call.args[2:3] if is_kind(function, Kind.DROPOUT) else []
+    read = [node for node in ast.walk(call) if isinstance(node, ast.Attribute) and node.attr == "training"]
+    return [*named, *by_position, *read]
