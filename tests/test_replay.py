@@ -169,7 +169,7 @@ def test_the_real_gradients_and_version_counters_are_untouched():
 
             return Idle(self.parameters(), lr=0.1)
 
-    assert fit(Checking(5), GradWatch(ignore="not_updated", explain="replay"), steps=7).findings[0].location
+    assert only_fault(fit(Checking(5), GradWatch(ignore="not_updated", explain="replay"), steps=7)).location
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

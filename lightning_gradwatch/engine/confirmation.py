@@ -131,7 +131,7 @@ class Tracker:
         elif suspicion.lasted is None:
             wait = 1
         elif _can_confirm(record, suspicion):
-            wait = missing * self._planner.every
+            wait = missing
         else:
             return  # the count is that of the last trace, which has asked for the next one
         self._planner.request(confirm.on, record.step + wait)

@@ -136,6 +136,7 @@ def _build(jobs: frozenset[Job], settings: Mapping[str, Setting], **derived: Any
         sources={name: setting.source for name, setting in settings.items()},
         jobs=jobs,
         checks=tuple(check.name for check in checks if check.job),
+        scope=tuple(_scope(jobs)),
         facts=frozenset(facts),
         **derived,
     )

@@ -36,7 +36,8 @@ _STOP_LEARNING = (*_GRADIENT_FAULTS, "dead_units", "vanishing_grad", *_UPDATE_FA
 EXPLAINS: tuple[tuple[tuple[str, ...], Shared, tuple[str, ...]], ...] = (
     # The roots, what they must share, and the dependents. A root must be open, and must have begun no later.
     (("no_grad", "vanishing_grad"), Shared.TENSORS, ("zero_grad",)),
-    ((*_STOP_LEARNING, "detached_loss"), Shared.LINE, ("vanishing_grad", "detached_loss", "discarded_result")),
+    ((*_STOP_LEARNING, "detached_loss"), Shared.LINE, ("detached_loss", "discarded_result")),
+    (_STOP_LEARNING, Shared.LINE, ("vanishing_grad", "collapsed_output")),
     (_STOP_LEARNING, Shared.MOST_OF_THE_MODEL, ("update_size", "collapsed_output")),
     (("no_grad",), Shared.OPTIMIZER, ("rank_mismatch",)),
     (("stale_grad",), Shared.OPTIMIZER, ("exploding_grad",)),

@@ -90,6 +90,8 @@ class Options:
     jobs: frozenset[Job]
     checks: tuple[str, ...]
     """The names of the checks that have a flag."""
+    scope: tuple[str, ...]
+    """The names of all findings that these jobs can give."""
     facts: frozenset[Fact]
     stop_at: Mapping[str, Severity]
     """For each strict check, the lowest severity that raises."""
@@ -114,7 +116,7 @@ class Options:
         """Whether a finding belongs to these jobs and is not ignored."""
         if finding.check == INTERNAL_ERROR:
             return not any(rule.covers_all(finding.check) for rule in self.ignore_rules)
-        return finding.check in self.checks or finding.check == "not_observed"
+        return finding.check in self.scope
 
     def stops_on(self, finding: Finding) -> bool:
         return finding.check in self.stop_at and finding.severity.rank >= self.stop_at[finding.check].rank
