@@ -23,7 +23,7 @@ from .engine.redaction import redacted
 from .findings import Findings, GradWatchError
 from .integration.results import Results
 from .integration.session import Session
-from .observe.collectors.resume import digest
+from .observe.resume import digest
 from .options.schema import OPTIONS, Options, Setting
 
 if TYPE_CHECKING:

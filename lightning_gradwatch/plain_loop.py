@@ -59,7 +59,7 @@ class watch:
 
     @property
     def stats(self) -> Mapping[str, Stats]:
-        return self._loop.watcher.scene.stats if self._loop.watcher else {}
+        return self._loop.watcher.measured.stats if self._loop.watcher else {}
 
     def __enter__(self) -> watch:
         if self._running:

@@ -18,7 +18,6 @@ import lightning_gradwatch
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
 from lightning_gradwatch.checks import CHECKS, NotObserved
 from lightning_gradwatch.core.facts import Fact
-from lightning_gradwatch.observe.collectors import COLLECTORS
 
 PACKAGE = Path(lightning_gradwatch.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -47,10 +46,6 @@ def test_every_package_that_is_imported_is_declared():
     assert imported - sys.stdlib_module_names - declared <= {"PIL", "tomllib"}, "with matplotlib, and Python 3.11"
 
 
-def test_each_fact_has_one_collector():
-    assert sorted(collector.fact.name for collector in COLLECTORS) == sorted(fact.name for fact in Fact)
-
-
 @pytest.mark.parametrize(
     ("monitor", "spared"),
     [
@@ -62,7 +57,7 @@ def test_each_fact_has_one_collector():
 def test_only_wanted_facts_are_collected(monitor, spared):
     class Peeking(Net):
         def on_train_start(self):
-            self.facts = set(callback._session.watcher.observer.collectors)
+            self.facts = callback._session.watcher.observer.facts
 
     fit(module := Peeking(), callback := monitor(), steps=1)
     assert Fact.GRADIENTS in module.facts

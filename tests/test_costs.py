@@ -137,8 +137,8 @@ def test_memory_state_and_reports_stay_flat():
         watcher = watched._loop.watcher
         held = pickle.dumps(
             (
-                watcher.scene.timeline,
-                [reader.history for reader in watcher.scene.optimizers.readers],
+                watcher.measured.timeline,
+                [reader.history for reader in watcher.live.optimizers.readers],
                 watcher.planner,
             )
         )

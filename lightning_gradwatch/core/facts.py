@@ -1,4 +1,4 @@
-"""The kinds of evidence that checks ask for and collectors provide, and the jobs that checks belong to."""
+"""The kinds of evidence that checks ask for and the observer provides, and the jobs that checks belong to."""
 
 from __future__ import annotations
 

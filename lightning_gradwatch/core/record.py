@@ -176,7 +176,7 @@ class InputScale:
 
 @dataclass(frozen=True)
 class StepRecord:
-    """All that the checks may know of a step. It holds no tensors. `Fact` says which collector fills which field."""
+    """All that the checks may know of a step. It holds no tensors."""
 
     step: int
     params: Params

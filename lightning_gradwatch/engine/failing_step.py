@@ -12,7 +12,8 @@ from ..core.naming import listing
 from ..core.notices import warn
 from ..core.record import NonFinite
 from ..findings import Finding, without_password
-from ..observe.scene import Scene
+from ..observe.run import Run
+from ..observe.state import CurrentStep, LiveModel
 from ..outputs.capture_file import capture_name, write_capture
 from ..outputs.files import Folder, free_name
 from .entry import Entry
@@ -35,14 +36,15 @@ class _Account:
 class FailingSteps:
     """After averaging every rank has the bad gradient, and only those whose own batch made it know the cause."""
 
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
+        self._live = live
+        self._step = step
         self._seen = 0
-        self._capture_is_due = scene.options.capture
+        self._capture_is_due = self._live.options.capture
 
     def follow_up(self, event: NonFinite, entry: Entry | None, on_every_rank: bool) -> None:
         """`entry` is the one that the event has just opened on this rank, if it has."""
-        run, self._seen = self._scene.run, self._seen + 1
+        run, self._seen = self._live.run, self._seen + 1
         rank = run.ranks.rank if run.ranks else 0
         folder = self._folder() if self._capture_is_due and (rank == 0 or not on_every_rank) else ""
         at_fault, taken = [rank], _names_in(folder)
@@ -60,31 +62,34 @@ class FailingSteps:
                 self._capture(folder or self._folder(), rank, entry)
             elif entry and folder:
                 _point_to(
-                    entry, f"{folder}/{free_name(capture_name(self._scene.step, at_fault[0]), taken)}", self._scene
+                    entry, f"{folder}/{free_name(capture_name(self._step.number, at_fault[0]), taken)}", self._live.run
                 )
 
     def _folder(self) -> str:
-        batches = self._scene.run.batches
+        batches = self._live.run.batches
         try:
             return batches.folder() if batches else ""
         except Exception:  # a logger may need its server for that
             return "gradwatch"
 
     def _capture(self, folder: str, rank: int, entry: Entry | None) -> None:
-        scene, params = self._scene, self._scene.params
-        if scene.run.batches is None:
+        params = self._live.params
+        if self._live.run.batches is None:
             return
         sizes = dict(compress(zip(params.names, params.size.tolist(), strict=True), ~params.is_buffer))
         try:
-            content = scene.run.batches.for_capture()
+            content = self._live.run.batches.for_capture()
             name = write_capture(
-                folder, scene.step, rank, content, scene.run.model, sizes if scene.run.shards else None
+                folder, self._step.number, rank, content, self._live.run.model, sizes if self._live.run.shards else None
             )
         except Exception as error:
-            warn(f"GradWatch could not capture step {scene.step}, and goes on without: {type(error).__name__}: {error}")
+            warn(
+                f"GradWatch could not capture step {self._step.number}, and goes on without: "
+                f"{type(error).__name__}: {error}"
+            )
             return
         if entry:
-            _point_to(entry, f"{folder}/{name}", scene)
+            _point_to(entry, f"{folder}/{name}", self._live.run)
 
 
 def _names_in(folder: str) -> set[str]:
@@ -106,8 +111,8 @@ def _adopt(entry: Entry, began: dict[int, _Account]) -> None:
     entry.finding = replace(theirs, cause=f"{theirs.cause}; it began on {ranks}")
 
 
-def _point_to(entry: Entry, path: str, scene: Scene) -> None:
-    without = ", without the weights, which are sharded" if scene.run.shards else ""
+def _point_to(entry: Entry, path: str, run: Run) -> None:
+    without = ", without the weights, which are sharded" if run.shards else ""
     entry.finding = replace(
         entry.finding, help=f"{entry.finding.help}; the step is saved for `replay` in {without_password(path)}{without}"
     )

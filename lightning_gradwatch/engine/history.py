@@ -8,32 +8,34 @@ import numpy as np
 
 from ..core.param_history import State
 from ..core.record import StepRecord
-from ..core.timeline import MOST_OPTIMIZERS
+from ..core.timeline import MOST_OPTIMIZERS, Timeline
 from ..observe.optimizer_history import OptimizerHistory
-from ..observe.scene import Scene
+from ..observe.optimizer_registry import OptimizerRegistry
 from ..outputs.scalars import EpochSummary
 
 
 class HistoryKeeper:
     """An ordinary step only appends a row to its optimizer's history. This takes those rows in bulk."""
 
-    def __init__(self, scene: Scene, epoch: EpochSummary | None) -> None:
-        self._scene, self._epoch = scene, epoch
+    def __init__(self, optimizers: OptimizerRegistry, timeline: Timeline, epoch: EpochSummary | None) -> None:
+        self._optimizers = optimizers
+        self._timeline = timeline
+        self._epoch = epoch
         self.last_norm: float | None = None
         self.latest_norms: dict[str, float] = {}
         """By label, if there are several optimizers. The reader clears it."""
 
     def labels(self) -> list[str]:
         """Of each optimizer, such as `1_Adam`."""
-        return [f"{position}_{reader.history.name}" for position, reader in enumerate(self._scene.optimizers.readers)]
+        return [f"{position}_{reader.history.name}" for position, reader in enumerate(self._optimizers.readers)]
 
     def note(self, record: StepRecord) -> None:
         if record.nonfinite:
-            self._scene.timeline.params.mark([record.step], np.flatnonzero(record.nonfinite.params), State.NONFINITE)
+            self._timeline.params.mark([record.step], np.flatnonzero(record.nonfinite.params), State.NONFINITE)
         self.catch_up()
 
     def catch_up(self) -> None:
-        readers = self._scene.optimizers.readers
+        readers = self._optimizers.readers
         if latest := [reader.history.unlogged[-1][1] for reader in readers if reader.history.unlogged]:
             self.last_norm = math.hypot(*latest)
             for label, reader in zip(self.labels(), readers, strict=True):
@@ -41,7 +43,7 @@ class HistoryKeeper:
                     self._take(label, reader.history, has_others=len(readers) > 1)
 
     def _take(self, label: str, history: OptimizerHistory, *, has_others: bool) -> None:
-        timeline, rows, history.unlogged = self._scene.timeline, history.unlogged, []
+        timeline, rows, history.unlogged = self._timeline, history.unlogged, []
         if self._epoch:
             self._epoch.add([norm for _, norm, _ in rows])
         for step, norm, _ in rows:

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from ..core.boundary import Boundary
 from ..core.cost import Cost
 from ..core.facts import Fact, Job
 from ..core.notices import warn
 from ..core.timeline import MOST_OPTIMIZERS
 from ..findings import Severity, without_password, worst_first
 from ..observe.recipe import describe_optimizers, shapes_of
-from ..observe.scene import Scene
-from ..options.schema import Options
+from ..observe.state import LiveModel, Measurements
 from ..outputs import picture
 from ..outputs.delivery import Delivery
 from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics, optimizer_key
@@ -37,21 +37,31 @@ class Publisher:
     """Turns the ledger and the statistics into events for the outputs."""
 
     def __init__(
-        self, options: Options, scene: Scene, ledger: Ledger, sinks: Sequence[Sink], cost: Callable[[], Cost | None]
+        self,
+        live: LiveModel,
+        measured: Measurements,
+        ledger: Ledger,
+        boundary: Boundary,
+        sinks: Sequence[Sink],
+        cost: Callable[[], Cost | None],
     ) -> None:
-        self._options, self._scene, self._ledger = options, scene, ledger
+        self._options = options = live.options
+        self._live = live
+        self._measured = measured
+        self._ledger = ledger
+        self._boundary = boundary
         self._delivery, self._cost = Delivery(sinks), cost
         self.incomplete = self.interrupted = False
         self.hidden: set[Fact] = set()
         """The facts that the setup has kept out of sight."""
-        self._statistics = Statistics(options.detail, scene.params) if Job.STATISTICS in options.jobs else None
+        self._statistics = Statistics(options.detail, self._live.params) if Job.STATISTICS in options.jobs else None
         self._epoch = EpochSummary() if self._statistics else None
-        self._optimizers = scene.boundary.run(_DESCRIBING, lambda: describe_optimizers(scene.run.optimizers()))
+        self._optimizers = self._boundary.run(_DESCRIBING, lambda: describe_optimizers(self._live.run.optimizers()))
         report = options.settings["report"]
         shown = without_password(options.report) if isinstance(options.report, str) else report.value
         self._settings = {**options.settings, "report": report._replace(value=shown)}
         self._recipe: dict[str, Any] | None = None
-        self.history = HistoryKeeper(scene, self._epoch)
+        self.history = HistoryKeeper(live.optimizers, measured.timeline, self._epoch)
         self._flags: dict[str, float] = {}
         self._run_id, self._last_log = uuid.uuid4().hex, -1
         self._started, self._last_picture = time.monotonic(), -math.inf
@@ -71,7 +81,7 @@ class Publisher:
     def finish(self, step: int, *, failed: bool, cannot_reach_rank_zero: bool) -> None:
         status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
         status.outcome = "failed" if failed else "finished"
-        status.incomplete |= failed and bool(status.checks) and not self._scene.timeline.norms.bins  # it had no step
+        status.incomplete |= failed and bool(status.checks) and not self._measured.timeline.norms.bins  # it had no step
         status.interrupted = failed and self.interrupted
         self._delivery.catch_up(status)
         self._send_scalars(status, log=self._last_log != step, ends_epoch=True)
@@ -82,19 +92,23 @@ class Publisher:
             warn(f"GradWatch: {picture.HINT}")
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
-        step, scene, history = status.step, self._scene, self.history
+        step = status.step
+        history = self.history
         history.catch_up()
         values: dict[str, float] = {}
         if log and self._statistics:
-            if scene.stats.taken_at > self._last_log:
-                values = self._statistics.values(scene.stats)
+            if self._measured.stats.taken_at > self._last_log:
+                values = self._statistics.values(self._measured.stats)
                 if (ratio := values.get("gradwatch/update_ratio")) is not None:
-                    scene.timeline.update_ratios.add(step, ratio)
-            if scene.stats.taken_at != step and status.outcome != "running":  # the run stopped on an ordinary step
+                    self._measured.timeline.update_ratios.add(step, ratio)
+            if (
+                self._measured.stats.taken_at != step and status.outcome != "running"
+            ):  # the run stopped on an ordinary step
                 values = {"gradwatch/grad_norm": history.last_norm} if history.last_norm is not None else {}
             values.update((optimizer_key(label), norm) for label, norm in history.latest_norms.items())
             history.latest_norms.clear()
-            status.histograms, scene.histograms = scene.histograms, {}
+            status.histograms = self._measured.histograms
+            self._measured.histograms = {}
         if self._options.checks and (flags := self._flag_values(status)) and (log or flags != self._flags):
             values.update(flags)
             self._flags = flags
@@ -117,7 +131,7 @@ class Publisher:
         return {
             "gradwatch/errors": len(status.open(Severity.ERROR)),
             "gradwatch/warnings": len(status.open(Severity.WARNING)),
-            **({"gradwatch/skipped_steps": self._scene.skipper.steps} if self._scene.skipper else {}),
+            **({"gradwatch/skipped_steps": self._live.skipper.steps} if self._live.skipper else {}),
             **{f"gradwatch/flags/{check}": flagged for check, flagged in self._ledger.flags().items()},
         }
 
@@ -129,12 +143,12 @@ class Publisher:
     def _describe(self) -> dict[str, Any]:
         """The loop's settings are read after the first step, as a callback may set them when the epoch starts."""
         if self._recipe is None:
-            run = self._scene.run
+            run = self._live.run
             self._recipe = {
                 "first_step": run.first_step,
                 "optimizers": self._optimizers or [],
                 "ranks": run.ranks.size if run.ranks else 1,
-                **(self._scene.boundary.run(_DESCRIBING, run.recipe) or {}),
+                **(self._boundary.run(_DESCRIBING, run.recipe) or {}),
                 "torch": str(torch.__version__),
             }
         return self._recipe
@@ -146,24 +160,23 @@ class Publisher:
         return [check.name for check in self._ledger.checks.values() if check.job and check.needs & hidden]
 
     def _status(self, step: int, *, cannot_reach_rank_zero: bool = False) -> Status:
-        scene = self._scene
         return Status(
             self._run_id,
             step,
-            step + scene.earlier_steps + 1,
+            self._measured.watched_steps(step),
             worst_first(entry.finding for entry in self._ledger.entries if entry.state is not State.SUPERSEDED),
             self._ledger.findings,
             self._options.checks,
-            scene.params,
-            scene.stats,
-            scene.timeline,
+            self._live.params,
+            self._measured.stats,
+            self._measured.timeline,
             self._all_keys,
             settings=self._settings,
             recipe=self._describe(),
-            shapes=partial(shapes_of, scene),
+            shapes=partial(shapes_of, self._live),
             cost=self._cost,
-            loss=scene.loss,
-            skipped_steps=scene.skipper.steps if scene.skipper else 0,
+            loss=self._measured.loss,
+            skipped_steps=self._live.skipper.steps if self._live.skipper else 0,
             unchecked=self._unchecked(),
             incomplete=self.incomplete,
             cannot_reach_rank_zero=cannot_reach_rank_zero,

@@ -12,13 +12,12 @@ import numpy as np
 
 from ..checks import CHECKS
 from ..checks.base import Check
-from ..core.facts import Fact
 from ..core.loss import LossHistory
 from ..core.notices import warn
 from ..core.params import Params
 from ..core.timeline import Timeline
 from ..findings import Finding
-from ..observe.collectors.resume import Loaded
+from ..observe.resume import Loaded
 from .confirmation import Clock, Tracker
 from .entry import Entry, State
 from .redaction import with_sources
@@ -92,27 +91,27 @@ class Saved:
 
 
 def dump(watcher: Watcher) -> dict[str, Any]:
-    scene, ledger, params = watcher.scene, watcher.ledger, watcher.scene.params
-    histories = [reader.history for reader in scene.optimizers.readers]
+    live, measured, ledger, params = watcher.live, watcher.measured, watcher.ledger, watcher.live.params
+    histories = [reader.history for reader in live.optimizers.readers]
     for history in histories:
         history.fold()
     watcher.publisher.history.catch_up()
     slots = _parameters(params)
-    resume = watcher.observer.collectors.get(Fact.RESUME)
+    resume = watcher.observer.resume
     return {
         "format": FORMAT,
-        "step": int(scene.step),
-        "watched_steps": int(scene.watched_steps),
-        "skipped_steps": scene.skipper.steps if scene.skipper else 0,
+        "step": int(watcher.current.number),
+        "watched_steps": int(measured.watched_steps(watcher.current.number)),
+        "skipped_steps": live.skipper.steps if live.skipper else 0,
         "names": [params.names[slot] for slot in slots],
         "sizes": params.size[slots].tolist(),
         "history": {name: getattr(params, name)[slots].tolist() for name in _COLUMNS},
         "findings": [_dump_entry(entry, params) for entry in ledger.entries],
         "tracks": [[h.steps, float(h.peak), float(h.first), list(map(float, h.totals))] for h in histories],
-        "loss": [scene.loss.first, scene.loss.latest],
+        "loss": [measured.loss.first, measured.loss.latest],
         "memory": {name: _dump_memory(check, ledger.trackers[name], params) for name, check in ledger.checks.items()},
         "signatures": resume.signatures() if resume and watcher.run.schedule else None,
-        "timeline": dump_timeline(scene.timeline, slots),
+        "timeline": dump_timeline(measured.timeline, slots),
     }
 
 
@@ -141,7 +140,8 @@ def parse(state: Mapping[str, Any]) -> Saved | None:
 
 
 def restore(watcher: Watcher, saved: Saved, loaded: Loaded | None) -> None:
-    scene, ledger, params, stored = watcher.scene, watcher.ledger, watcher.scene.params, saved.stored
+    live, measured, ledger = watcher.live, watcher.measured, watcher.ledger
+    params, stored = live.params, saved.stored
     sizes = {(params.names[slot], int(params.size[slot])) for slot in _parameters(params)}
     if odd := sorted(sizes ^ set(zip(stored.names, stored.sizes, strict=True))):
         _start_afresh(f"belongs to a different model ({odd[0][0]} is not the same)")
@@ -150,25 +150,25 @@ def restore(watcher: Watcher, saved: Saved, loaded: Loaded | None) -> None:
     slots = [slot_of[name] for name in stored.names]
     for column in stored.history.keys() & _COLUMNS:
         getattr(params, column)[slots] = stored.history[column]
-    ledger.resumed_at = scene.step
+    ledger.resumed_at = watcher.current.number
     for finding, entry in zip(saved.findings, saved.entries, strict=True):
         flagged = np.array([slot_of[name] for name in entry.flagged if name in slot_of], np.int64)
         state = State.CARRIED_OVER if entry.state is State.OPEN else entry.state
         ledger.entries.append(Entry(finding, entry.kind, flagged, state, is_from_checkpoint=True))
     for name in stored.memory.keys() & ledger.checks.keys():
         _restore_memory(ledger.checks[name], ledger.trackers[name], deepcopy(stored.memory[name]), slot_of)
-    for reader, (steps, peak, first, totals) in zip(scene.optimizers.readers, stored.tracks, strict=False):
+    for reader, (steps, peak, first, totals) in zip(live.optimizers.readers, stored.tracks, strict=False):
         reader.history.steps, reader.history.peak, reader.history.first = steps, peak, first
         reader.history.totals.extend(totals)
-    if stored.signatures and (resume := watcher.observer.collectors.get(Fact.RESUME)):
-        is_rank_0 = scene.run.ranks is None or scene.run.ranks.rank == 0
+    if stored.signatures and (resume := watcher.observer.resume):
+        is_rank_0 = live.run.ranks is None or live.run.ranks.rank == 0
         resume.expect(vars(stored.signatures), loaded if is_rank_0 else None)
     if saved.timeline:
-        restore_timeline(scene.timeline, saved.timeline, slots)
-    if scene.skipper:
-        scene.skipper.steps = stored.skipped_steps
-    scene.loss = LossHistory(*stored.loss)
-    scene.earlier_steps += stored.watched_steps
+        restore_timeline(measured.timeline, saved.timeline, slots)
+    if live.skipper:
+        live.skipper.steps = stored.skipped_steps
+    measured.loss = LossHistory(*stored.loss)
+    measured.earlier_steps += stored.watched_steps
 
 
 def _dump_entry(entry: Entry, params: Params) -> dict[str, Any]:

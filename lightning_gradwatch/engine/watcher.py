@@ -23,7 +23,7 @@ from ..distributed.ranks import Agreement, NotMeasured
 from ..findings import STRICT_STOP, Finding, GradWatchError
 from ..observe.observer import Observer
 from ..observe.run import Run
-from ..observe.scene import Scene
+from ..observe.state import CurrentStep, Feedback, LiveModel, Measurements
 from ..options.schema import Options
 from ..outputs.sink import Sink
 from .checking import CheckRunner
@@ -58,12 +58,17 @@ class Watcher:
         self.planner = Planner(options, run.first_step, run.log_every, fixed=run.shards is not None)
         checks = build_checks(checks_of(options.jobs), params, options.patience_of)
         self.ledger = Ledger(checks, options, params, self.planner)
-        self.scene = Scene(run, options, params, self.ledger, self.planner.request, boundary, self._guarded)
-        self.observer = Observer(self.scene)
-        self._stopwatch = Stopwatch(options, self.planner, self.scene.devices, run.first_step)
-        self.publisher = Publisher(options, self.scene, self.ledger, sinks, self._stopwatch.cost)
+        self.measured = Measurements(earlier_steps=-run.first_step)
+        self.live = LiveModel(run, options, params, self.measured.timeline)
+        self.current = CurrentStep(run.first_step)
+        feedback = Feedback(
+            self.ledger.finished_with, self.ledger.flagged, self.planner.request, self._guarded, boundary
+        )
+        self.observer = Observer(self.live, self.current, self.measured, feedback)
+        self._stopwatch = Stopwatch(options, self.planner, self.live.devices, run.first_step)
+        self.publisher = Publisher(self.live, self.measured, self.ledger, boundary, sinks, self._stopwatch.cost)
         self.before_last_report: Callable[[], None] = lambda: None
-        self._checks, self._failing_steps = CheckRunner(self.ledger, boundary), FailingSteps(self.scene)
+        self._checks, self._failing_steps = CheckRunner(self.ledger, boundary), FailingSteps(self.live, self.current)
         self._exchange = Exchange(run.ranks, params, self.ledger, boundary) if run.ranks else None
         self._tracing = self.observer.tracing
         self._life, self._step, self._plan = _Life.WATCHING, run.first_step, SKIPPED
@@ -78,7 +83,7 @@ class Watcher:
 
     def complaints(self) -> list[str]:
         """About the entries of `ignore` and `frozen` that match nothing."""
-        return unmatched(self.options, self.scene.registry.all_names)
+        return unmatched(self.options, self.live.registry.all_names)
 
     def agree(self) -> None:
         """Settle with the other ranks on which steps all of them look closely."""
@@ -97,7 +102,7 @@ class Watcher:
         self._step, self._ends_epoch, last_plan = step, ends_epoch, self._plan
         self._plan = self.planner.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step)
         if self._plan is last_plan is ORDINARY and not self._stopwatch.wants_ordinary_step:
-            self.scene.step = step  # most steps, on which every call counts
+            self.current.number = step  # most steps, on which every call counts
         else:
             self._guarded(self._stopwatch.batch_starts, step, self._plan, ends_fit)
             self._guarded(self.observer.batch_starts, step, self._plan, ends_step, batch, resumes=False)
@@ -112,7 +117,7 @@ class Watcher:
 
     def note_loss(self, loss: Tensor) -> None:
         """A batch has ended with this loss, which has no graph."""
-        self.scene.losses.unread.append((self._step, loss))
+        self.measured.losses.unread.append((self._step, loss))
 
     def before_clipping(self, optimizer: Optimizer) -> None:
         if self._plan.check:
@@ -141,13 +146,13 @@ class Watcher:
         """An update takes place that is no part of the run, and that will be undone."""
         if self._tracing:
             self._tracing.close()
-        for reader in self.scene.optimizers.readers:
+        for reader in self.live.optimizers.readers:
             self._guarded(self.observer.update_failed, reader.optimizer)
 
     def registered(self, module: Any, name: str, value: Any) -> None:
         """Some module has been given a parameter or a submodule."""
         if not self.run.shards:
-            self._guarded(self.scene.registry.registered, module, name, value)
+            self._guarded(self.live.registry.registered, module, name, value)
 
     def end(self, *, meets: bool = False) -> None:
         """The last batch of a step is over. If the ranks meet now, all of them are here."""
@@ -186,21 +191,19 @@ class Watcher:
             self._stop(fatal)
 
     def epoch_starts(self) -> None:
-        if resume := self.observer.collectors.get(Fact.RESUME):
+        if resume := self.observer.resume:
             self._guarded(resume.compare)
 
     def validation_batch_starts(self) -> None:
         self.pause_trace()
-        if modes := self.observer.collectors.get(Fact.MODES):
-            self._guarded(modes.validation_batch_starts)
+        self._guarded(self.observer.validation_batch_starts)
 
     def validation_batch_ends(self) -> None:
-        if modes := self.observer.collectors.get(Fact.MODES):
-            self._guarded(modes.validation_batch_ends)
+        self._guarded(self.observer.validation_batch_ends)
 
     def cancel_step(self) -> None:
         """The step that has begun will not take place."""
-        self._step = self.scene.step = self._step - 1
+        self._step = self.current.number = self._step - 1
 
     def pause_trace(self) -> bool:
         """Keep what follows out of a trace that is being taken. Returns whether one was."""
@@ -261,9 +264,8 @@ class Watcher:
 
     def _meet(self, record: StepRecord | None) -> list[Finding]:
         assert self._exchange
-        differences = self.observer.collectors.get(Fact.RANK_DIFFERENCES)
         compares = record and not record.final and self._plan.compare
-        checksums = self._guarded(differences.checksums) if differences and compares else None
+        checksums = self._guarded(self.observer.checksums) if compares else None
 
         def judge(mismatch: RankMismatches | None) -> None:
             if record:
@@ -306,7 +308,7 @@ class Watcher:
         replicas, event = self.run.replicas, record.nonfinite
         if not (self._together and self._exchange and event):
             return False
-        tensors = compress(self.scene.registry.tensors, event.params)
+        tensors = compress(self.live.registry.tensors, event.params)
         reduced = replicas is None or any(id(tensor) in replicas.reduced for tensor in tensors)
         return reduced and self._plan.shared and not self._exchange.a_rank_failed
 
@@ -318,7 +320,7 @@ class Watcher:
 
     def _stop(self, fatal: list[Finding], *, failed: bool = True, reason: str = STRICT_STOP) -> NoReturn:
         together = self._together
-        self._boundary.run(_LOGGING, lambda: self.scene.note_losses(self.scene.losses.read()))
+        self._boundary.run(_LOGGING, lambda: self.measured.note_losses(self.measured.losses.read()))
         self.close(failed=failed)
         if together and self.run.ranks:
             self.run.ranks.let_rank_zero_finish()
@@ -344,10 +346,10 @@ class Watcher:
 
     def _complete_the_history(self) -> None:
         """The run may have ended between two records. A device that has failed or hangs must not be waited for."""
-        for reader in self.scene.optimizers.readers:
+        for reader in self.live.optimizers.readers:
             reader.history.fold()
-        if self.scene.losses.are_on_the_host:
-            self.scene.note_losses(self.scene.losses.read())
+        if self.measured.losses.are_on_the_host:
+            self.measured.note_losses(self.measured.losses.read())
 
     def _report_for_the_last_time(self, failed: bool) -> None:
         unheard = bool(self._exchange and self._exchange.news_for_nobody_else())
@@ -364,7 +366,7 @@ class Watcher:
             return None
         tracer, running = self._tracing.tracer if self._tracing else None, False
         try:
-            if self.scene.devices.capture_probes and self.scene.devices.are_capturing():
+            if self.live.devices.capture_probes and self.live.devices.are_capturing():
                 self._plan, self._stopwatch.running = SKIPPED, False
                 self.observer.gradients.note_graph_capture()
                 return None
@@ -385,7 +387,7 @@ class Watcher:
                 self._boundary.run(WHOLE, tracer.resume)
 
     def _timed(self, event: Callable[..., Any], *args: Any) -> Any:
-        entered = not self.scene.devices.are_capturing() and self._boundary.run(_TIMING, self._stopwatch.enter)
+        entered = not self.live.devices.are_capturing() and self._boundary.run(_TIMING, self._stopwatch.enter)
         try:
             return event(*args)
         finally:

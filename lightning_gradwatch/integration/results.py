@@ -12,7 +12,7 @@ from ..engine import state
 from ..engine.upgrade import upgrade
 from ..engine.watcher import Watcher
 from ..findings import Finding
-from ..observe.collectors.resume import Loaded
+from ..observe.resume import Loaded
 from .spawn_file import SpawnResultFile
 
 
@@ -39,7 +39,7 @@ class Results:
     @property
     def stats(self) -> Mapping[str, Stats]:
         self._collect()
-        return self._watcher.scene.stats if self._watcher else self._stats
+        return self._watcher.measured.stats if self._watcher else self._stats
 
     def state(self) -> dict[str, Any]:
         """If the live state cannot be had, the checkpoint gets the latest that could."""
@@ -84,7 +84,7 @@ class Results:
 
     def _let_go(self, watcher: Watcher) -> None:
         self._watcher, self._saved = None, None
-        self._findings, self._stats = watcher.ledger.findings, watcher.scene.stats
+        self._findings, self._stats = watcher.ledger.findings, watcher.measured.stats
 
     def _keep(self, content: dict[str, Any], *, post: bool) -> None:
         self.load(content)

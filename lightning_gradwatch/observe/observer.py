@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,87 +12,109 @@ from torch.optim import Optimizer
 
 from ..compat.autograd import inside_backward
 from ..compat.modules import unscales_in_its_step
-from ..core.facts import HIDDEN_BY_SHARDING, Fact
+from ..core.arrays import Floats, Mask
+from ..core.facts import HIDDEN_BY_SHARDING, Fact, Hidden
 from ..core.plan import Plan
-from ..core.record import NonFinite, StepRecord
+from ..core.record import Checksums, NonFinite, StepRecord
+from ..core.setup import Schedule
 from ..core.suspicion import Need
 from ..distributed.ranks import NotMeasured
 from ..measure.transfer import fetch
-from ..trace.graph import outline
+from ..trace.graph import leaves, outline
+from . import ddp
 from .attributes import hidden_in
-from .collectors import COLLECTORS
-from .collectors.base import Collector, Fields
-from .collectors.grad_events import GradEventsCollector
-from .collectors.gradients import Gradients
-from .collectors.idle_units import IdleUnitsCollector
-from .collectors.modes import Modes
-from .collectors.outside_writes import OutsideWrites
-from .collectors.tracing import Tracing
+from .grad_events import GradEventsCollector
 from .grad_reader import GradReader, Phase
-from .scene import Scene, StepState
+from .gradients import Gradients
+from .idle_units import IdleUnitsCollector
+from .modes import Modes
+from .resume import Resume
+from .state import CurrentStep, Feedback, LiveModel, Measurements
+from .statistics import StatsCollector
 from .structure import Structure
+from .tracing import Tracing
+from .unregistered import UnregisteredSearch
+from .weight_changes import WeightChangesCollector
 
 _EXPLAINING = "explaining a non-finite gradient"
 _MOST_OUTLINES, _OUTLINE_INTERVAL = 8, 3
 """How many shapes of the loss earn a trace, and the steps between two looks at its shape."""
 
 
-class Observer:
-    """An ordinary step runs through this class and one `GradReader`. Anything more goes to the collectors.
+_NO_SCHEDULERS = Hidden(
+    "schedulers",
+    "a plain loop does not show its schedulers",
+    "nothing to do; the callback sees those of a Trainer",
+    frozenset({Fact.SCHEDULE}),
+)
 
-    A method that returns a record before the step has ended wants it judged at once, before the training goes on.
+
+class Observer:
+    """An ordinary step runs through this class and one `GradReader`. Anything more goes to one of its parts.
+
+    A part is None if no check wants its fact or the setup hides it. A method that returns a record before the step has
+    ended wants it judged at once, before the training goes on.
     """
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene, self._is_local = scene, scene.source.is_local
-        wanted = scene.options.facts - (frozenset() if self._is_local else HIDDEN_BY_SHARDING)
-        self.collectors: dict[Fact, Any] = {}
-        self.collectors.update({kind.fact: kind(scene, self.collectors) for kind in COLLECTORS if kind.fact in wanted})
-        self.tracing: Tracing | None = self.collectors.get(Fact.TRACE)
-        self.gradients: Gradients = self.collectors[Fact.GRADIENTS]
-        self._events: GradEventsCollector | None = self.collectors.get(Fact.GRAD_EVENTS)
-        self._writes: OutsideWrites | None = self.collectors.get(Fact.OUTSIDE_WRITES)
-        self._modes: Modes | None = self.collectors.get(Fact.MODES)
-        self._units: IdleUnitsCollector | None = self.collectors.get(Fact.IDLE_UNITS)
-        for _, value, _ in hidden_in(scene.run.model) if self._is_local else ():
-            if isinstance(value, Optimizer):
-                scene.optimizers.find(value)
-        self._structure = Structure(scene)
-        self._caring: dict[str, list[Callable[..., Any]]] = {}
+    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._measured = measured
+        self._feedback = feedback
+        self._is_local = live.source.is_local
+        self.facts = facts = live.options.facts - (frozenset() if self._is_local else HIDDEN_BY_SHARDING)
+        self.gradients = Gradients(live, step, measured, feedback)
+        self._stats = StatsCollector(live, step, measured) if Fact.STATISTICS in facts else None
+        self._events = GradEventsCollector(live, step, feedback) if Fact.GRAD_EVENTS in facts else None
+        self._weights = WeightChangesCollector(live, step, measured, feedback) if Fact.WEIGHT_CHANGES in facts else None
+        self._writes = self._weights if Fact.OUTSIDE_WRITES in facts else None
+        self._units = IdleUnitsCollector(live, step, feedback) if Fact.IDLE_UNITS in facts else None
+        self._search = UnregisteredSearch(live, step) if Fact.UNREGISTERED in facts else None
+        self._modes = Modes(live, step, feedback) if Fact.MODES in facts else None
+        self.resume = Resume(live, step) if Fact.RESUME in facts else None
+        self.tracing: Tracing | None = None
+        if Fact.TRACE in facts:
+            self.tracing = Tracing(live, step, feedback, self._events, self._search, self._saw_losses)
+        if self._is_local:
+            for _, value, _ in hidden_in(live.run.model):
+                if isinstance(value, Optimizer):
+                    live.optimizers.find(value)
+        self._structure = Structure(live, feedback.request)
         self._outlines: set[tuple[type, ...]] = set()
+        self._schedule: Schedule | None = None
+        self._spoiled_buffers: tuple[str, ...] = ()
 
     def batch_starts(self, step: int, plan: Plan, ends_step: bool, batch: Any) -> None:
-        scene = self.scene
-        scene.step, scene.plan = step, plan
+        self._step.number = step
+        self._step.plan = plan
         if not plan.audit:
             self._forget_gradients()
             return
         self._follow_structure()
-        if not scene.state.audit_is_open:
-            scene.state.audit_is_open = True
-            if scene.skipper:
-                scene.skipper.find_buffers()
-            self._tell("audit_starts")
+        if not self._step.audit_is_open:
+            self._start_audit()
         if self.tracing:
             self.tracing.batch_starts(batch, ends_step=ends_step)
 
     def before_backward(self, loss: Tensor) -> StepRecord | None:
-        scene, state = self.scene, self.scene.state
-        if state.loss is None:
-            state.loss = loss.detach()  # its graph must not live on through the other batches of the step
+        if self._step.loss is None:
+            self._step.loss = loss.detach()  # its graph must not live on through the other batches of the step
         if self.tracing and (
-            scene.step % _OUTLINE_INTERVAL == 0 or scene.plan.trace or scene.options.check_every_n_steps > 1
+            self._step.number % _OUTLINE_INTERVAL == 0
+            or self._step.plan.trace
+            or self._live.options.check_every_n_steps > 1
         ):
             self._follow_the_loss(loss)
-        if state.audit_is_open:
-            self._tell("saw_losses", [loss])
+        if self._step.audit_is_open:
+            self._saw_losses([loss])
             if self._events:
                 self._events.before_backward()
         if loss.requires_grad:
             return None
         if self.tracing and self.tracing.tracer:
             self.tracing.tracer.recorder.loss_without_graph(loss)
-        return self.record(graphless_loss=True, trace=self.tracing and self.tracing.finish())
+        trace = self.tracing.finish() if self.tracing else None
+        return replace(self._record(), graphless_loss=True, trace=trace)
 
     def after_backward(self) -> None:
         if self._events:
@@ -101,214 +122,323 @@ class Observer:
 
     def before_clipping(self, optimizer: Optimizer) -> None:
         """The gradients are complete. The module's own hook and the Trainer's clipping may still change them."""
-        scene = self.scene
-        reader = scene.optimizers.by_id.get(id(optimizer))
-        if reader is None or scene.plan.audit or scene.registry.outdated:
+        reader = self._live.optimizers.by_id.get(id(optimizer))
+        if reader is None or self._step.plan.audit or self._live.registry.outdated:
             reader = self._reader(optimizer)
         # A fused optimizer unscales inside its step, and only then knows the scale.
-        late = scene.run.scaler is not None and unscales_in_its_step(optimizer)
+        late = self._live.run.scaler is not None and unscales_in_its_step(optimizer)
         if reader and reader.phase is not Phase.UPDATING and not late:
             self._measure(reader, 1.0)
 
     def before_update(self, optimizer: Optimizer) -> StepRecord | None:
-        scene = self.scene
         if inside_backward():
             self.gradients.note_step_in_backward(optimizer)
             return None
-        reader = scene.optimizers.by_id.get(id(optimizer))
+        reader = self._live.optimizers.by_id.get(id(optimizer))
         if reader is None or reader.phase is Phase.WAITING:  # the step was not announced
             reader = self._reader(optimizer)
         if reader is None:
             return None
-        if self._events and scene.plan.audit:
+        if self._events and self._step.plan.audit:
             self._events.closure_ended = reader
         if reader.phase is Phase.UPDATING:  # LBFGS has evaluated its closure once more
             return None
-        if scene.plan.check and reader.phase is Phase.WAITING:
+        if self._step.plan.check and reader.phase is Phase.WAITING:
             scale = getattr(optimizer, "grad_scale", None)
             self._measure(reader, 1.0 if scale is None else scale)
         reader.phase, reader.hooked = Phase.UPDATING, True
-        if not scene.plan.check:
+        if not self._step.plan.check:
             return None
         if self._writes and (written := reader.written_since_step()) is not None:
-            self._writes.note(written)
-        if reader.history.last_step == scene.step:
+            self._writes.note_writes(written)
+        if reader.history.last_step == self._step.number:
             self.gradients.note_second_step(reader)
-        if reader.rates_cross_zero(scene.step) or scene.plan.audit or reader.due or not reader.still_usual():
+        if (
+            reader.rates_cross_zero(self._step.number)
+            or self._step.plan.audit
+            or reader.due
+            or not reader.still_usual()
+        ):
             return self._look_closely(reader, scaled=hasattr(optimizer, "found_inf"))
-        reader.history.repeat(scene.step, reader.norms, reader.total, None if scene.run.scaler else scene.state.loss)
+        reader.history.repeat(
+            self._step.number, reader.norms, reader.total, None if self._live.run.scaler else self._step.loss
+        )
         if self._units and self._units.open:
             self._units.count(reader)
         return None
 
     def before_sharded_update(self, optimizer: Optimizer) -> StepRecord | None:
         """Stands for `before_clipping` and `before_update`, as torch's hooks may never fire."""
-        scene, scaler = self.scene, self.scene.run.scaler
-        if not (scene.plan.shared and scene.source.gradients_are_complete()):
+        scaler = self._live.run.scaler
+        if not (self._step.plan.shared and self._live.source.gradients_are_complete()):
             return None
         self._end_sharded_updates()
         if (reader := self._reader(optimizer)) is None:
             return None
-        scale = scaler.get_scale() if scaler and unscales_in_its_step(optimizer) else scene.source.loss_scale()
+        scale = scaler.get_scale() if scaler and unscales_in_its_step(optimizer) else self._live.source.loss_scale()
         self._measure(reader, scale or 1.0)
         reader.phase = Phase.UPDATING
         return self._look_closely(reader, scaled=bool(scale or scaler))
 
     def after_update(self, optimizer: Optimizer) -> None:
-        reader = self.scene.optimizers.by_id.get(id(optimizer)) or self.scene.optimizers.known(optimizer)
+        reader = self._live.optimizers.by_id.get(id(optimizer)) or self._live.optimizers.known(optimizer)
         if reader is None or reader.phase is not Phase.UPDATING:
             return
-        reader.phase, plan = Phase.WAITING, self.scene.plan
+        reader.phase, plan = Phase.WAITING, self._step.plan
         if reader.audited:
             reader.audited = reader.due = False
-            self._tell("after_update", reader)
+            if self._events:
+                self._events.after_update()
+            if self._weights:
+                self._weights.after_update(reader)
         else:
             reader.unaudited = True
-            if plan.anchor and Fact.WEIGHT_CHANGES in self.collectors:
-                self.collectors[Fact.WEIGHT_CHANGES].audit.anchor(reader.history.slots)
+            if plan.anchor and self._weights:
+                self._weights.audit.anchor(reader.history.slots)
         # Before a step that is not checked, a stale list would take the update itself for a stray write.
         reader.versions = reader.read_versions() if self._writes and plan.check else None
 
     def update_failed(self, optimizer: Optimizer) -> None:
         """The weights may be half updated, and the gradients may be used again, so neither says anything."""
-        if reader := self.scene.optimizers.known(optimizer):
+        if reader := self._live.optimizers.known(optimizer):
             reader.phase, reader.versions, reader.audited, reader.unaudited = Phase.WAITING, None, False, True
-            if reader.history.last_step == self.scene.step > 0:
+            if reader.history.last_step == self._step.number > 0:
                 reader.history.last_step -= 1
         self._forget_gradients()
 
     def step_ends(self) -> StepRecord | None:
         """The last batch of a step is over. Returns None if nothing about it is worth judging."""
-        scene, state, registry = self.scene, self.scene.state, self.scene.registry
+        registry = self._live.registry
         if not self._is_local:
             self._end_sharded_updates()
-        for reader in scene.optimizers.readers:
+        for reader in self._live.optimizers.readers:
             if reader.phase is Phase.MEASURED:
                 self.gradients.account_for_missed_step(reader)
             if reader.history.steps >= reader.history.alarm_at or reader.history.spike:
-                state.worth_judging = True
+                self._step.worth_judging = True
         if self._modes:
             self._modes.look_for_a_switch()
-        if scene.skipper:
-            state.spoiled_buffers = scene.skipper.step_ends()
-        state.loss, judged = None, state.worth_judging or scene.plan.review
-        if judged or registry.outdated or registry.new_birthplace or scene.step >= self._structure.next_sweep:
-            if registry.outdated or not scene.plan.log or scene.plan.trace:  # a logging step has just looked
+        if self._live.skipper:
+            self._spoiled_buffers = self._live.skipper.step_ends()
+        self._step.loss, judged = None, self._step.worth_judging or self._step.plan.review
+        if judged or registry.outdated or registry.new_birthplace or self._step.number >= self._structure.next_sweep:
+            if registry.outdated or not self._step.plan.log or self._step.plan.trace:  # a logging step has just looked
                 self._follow_structure()
-            if (written := self._structure.sweep(scene.step)) is not None and self._writes:
-                self._writes.note(written)
-        return self._conclude() if judged or state.worth_judging else None
+            if (written := self._structure.sweep(self._step.number)) is not None and self._writes:
+                self._writes.note_writes(written)
+        return self._conclude() if judged or self._step.worth_judging else None
 
     def on_exception(self) -> StepRecord | None:
         """The step has raised. Returns a record if that was for a loss without a graph."""
         trace = self.tracing.finish() if self.tracing else None
         if not trace or not trace.passes or any(trace.ops[loss].requires_grad for loss in trace.passes[-1].losses):
             return None
-        return self.record(graphless_loss=True, trace=trace)
+        return replace(self._record(), graphless_loss=True, trace=trace)
+
+    def validation_batch_starts(self) -> None:
+        if self._modes and self.tracing and not self.tracing.obstacle:
+            self._modes.validation_batch_starts()
+
+    def validation_batch_ends(self) -> None:
+        if self._modes:
+            self._modes.validation_batch_ends()
+
+    def checksums(self) -> Checksums | None:
+        """Return what this rank offers when the ranks compare their weights."""
+        is_wanted = Fact.RANK_DIFFERENCES in self.facts
+        return ddp.checksums(self._live, self._weights.audit.latest) if is_wanted and self._weights else None
 
     def last_record(self) -> StepRecord:
-        self.scene.note_losses(self.scene.losses.read())
-        return self.record(final=True)
+        self._measured.note_losses(self._measured.losses.read())
+        return replace(self._record(), final=True, schedule=self._schedule)
 
     def close(self) -> None:
-        self._tell("close")
-        self.scene.state = StepState()
-        self.scene.losses.unread.clear()
+        for part in (self.tracing, self._events, self._modes):
+            if part:
+                part.close()
+        self._step.clear()
+        self._measured.losses.unread.clear()
 
-    def record(self, **fields: Any) -> StepRecord:
-        scene = self.scene
-        hidden = scene.source.hidden()
-        fields.update(hidden=(hidden,) if hidden else (), untraceable=hidden.help if hidden else "")
-        self._tell("describe", fields)
-        optimizers = tuple(reader.history.summary() for reader in scene.optimizers.readers)
-        fields.update(automatic=scene.run.automatic, clip_value=scene.run.clip_value)
-        return StepRecord(scene.step, scene.params.copy(), optimizers, scene.loss, scene.watched_steps, **fields)
+    def _record(self) -> StepRecord:
+        """Make a record of what holds at any time, also in the middle of a step and after the last."""
+        live, tracing = self._live, self.tracing
+        if self._stats:
+            self._stats.store()  # a non-finite gradient does not get as far as the update
+        by_sharding = live.source.hidden()
+        hidden = [*filter(None, [by_sharding]), *(tracing.hidden() if tracing else ()), *self.gradients.hidden()]
+        if Fact.SCHEDULE in self.facts and live.run.schedule is None and live.params.scheduled.any():
+            hidden.append(_NO_SCHEDULERS)
+        untraceable = by_sharding.help if by_sharding else ""
+        return StepRecord(
+            step=self._step.number,
+            params=live.params.copy(),
+            optimizers=tuple(reader.history.summary() for reader in live.optimizers.readers),
+            loss=self._measured.loss,
+            batches=self._measured.watched_steps(self._step.number),
+            automatic=live.run.automatic,
+            clip_value=live.run.clip_value,
+            hidden=tuple(hidden),
+            untraceable=tracing.obstacle if tracing else untraceable,
+            inputs=tracing.inputs if tracing else None,
+            idle_units=self._units.open_windows() if self._units else {},
+            validation=self._modes.validation_calls if self._modes else (),
+        )
 
     def _conclude(self) -> StepRecord:
-        scene = self.scene
-        for reader in scene.optimizers.readers:
+        """Make the record of a step that is over."""
+        live, audited = self._live, self._step.audit_is_open
+        for reader in live.optimizers.readers:
             reader.history.fold()
-        fields: Fields = {"audited": scene.state.audit_is_open}
-        for collector in self.collectors.values():
+        trace = self.tracing.step_ends() if self.tracing else None
+        nonfinite = self.gradients.step_ends()
+        events = self._events.step_ends() if self._events else None
+        changes = loose_gradient = None
+        if audited and self._weights:
             with suppress(NotMeasured):
-                collector.step_ends(fields)
-        record, scene.state = self.record(**fields), StepState()
-        for reader in scene.optimizers.readers:
+                changes = self._weights.audit_ends(events)
+        if audited and Fact.UNUSED_GRADIENTS in self.facts:
+            with suppress(NotMeasured):
+                loose_gradient = self.gradients.without_optimizer(events)
+        full_windows, active_layers = self._units.step_ends() if self._units else ({}, frozenset[int]())
+        record = self._record()
+        record = replace(
+            record,
+            audited=audited,
+            trace=trace,
+            nonfinite=nonfinite,
+            spoiled_buffers=self._spoiled_buffers,
+            listed_twice=tuple(slot for reader in live.optimizers.readers for slot in reader.repeated),
+            events=events,
+            changes=changes,
+            weights=self._weights.fingerprints() if self._weights else None,
+            touched=self._weights.take_touched() if self._weights else None,
+            loose_gradient=loose_gradient,
+            idle_units={**record.idle_units, **full_windows},
+            active_layers=active_layers,
+            unregistered=self._search.step_ends() if self._search else None,
+            fatal_unused=self._lacking_gradients(),
+            unreduced=ddp.unreduced(live) if Fact.RANK_DIFFERENCES in self.facts else None,
+            schedule=self._schedule if audited else None,
+            eval_parts=self._modes.step_ends() if self._modes else None,
+            resume=self.resume.step_ends() if self.resume else None,
+        )
+        self._step.clear()
+        for reader in live.optimizers.readers:
             reader.history.spike = None
         return record
 
+    def _start_audit(self) -> None:
+        self._step.audit_is_open = True
+        if self._live.skipper:
+            self._live.skipper.find_buffers()
+        if self._events:
+            self._events.audit_starts()
+        if self._weights:
+            self._weights.audit_starts()
+        if self.resume:
+            self.resume.compare()  # a resume in mid-epoch starts no epoch
+
+    def _saw_losses(self, losses: list[Tensor]) -> None:
+        """A backward pass is about to start from these tensors."""
+        if not self._step.audit_is_open:
+            return
+        self.gradients.saw_losses(losses)
+        tracer = self.tracing.tracer if self.tracing else None
+        # A tracer walks the graph anyway, and hands over its leaves.
+        if self._search and self._step.plan.trace and (tracer is None or tracer.met_compiled_code):
+            self._search.consider(leaves(losses))
+        if self.resume and tracer:
+            self.resume.note_what_is_read(tracer)
+
     def _measure(self, reader: GradReader, scale: float | Tensor) -> None:
         reader.measure(scale)
-        if self.scene.plan.audit or reader.due:
-            self._tell("measured", reader)
+        if self._stats and (self._step.plan.audit or reader.due):
+            self._stats.measured(reader)
 
     def _look_closely(self, reader: GradReader, *, scaled: bool) -> StepRecord | None:
-        scene = self.scene
-        reader.audited, self._structure.next_sweep = scene.plan.audit or reader.due, scene.step
+        reader.audited = self._step.plan.audit or reader.due
+        self._structure.next_sweep = self._step.number
         outcome = self.gradients.account(reader, scaled=scaled)
         if not isinstance(outcome, np.ndarray):
             reader.audited = False
             return self._explained(outcome) if outcome else None
         if reader.audited:
-            fetch([reading for start in self._listeners("readings") for reading in start(reader)])
-            self._tell("before_update", reader, outcome)
+            self._before_audited_update(reader, outcome)
         elif self._units and self._units.open:
             self._units.count(reader)
-        if (ddp := self.collectors.get(Fact.DDP_REDUCTION)) and ddp.lacking() is not None:
-            scene.state.worth_judging = True
+        if self._lacking_gradients() is not None:
+            self._step.worth_judging = True
         return None
+
+    def _before_audited_update(self, reader: GradReader, norms: Floats) -> None:
+        readings = [
+            reading for part in (self._stats, self._events, self._weights) if part for reading in part.readings()
+        ]
+        fetch([*readings, *(self._units.readings(reader) if self._units else ())])  # all share one transfer
+        if self.tracing:
+            self.tracing.before_update(reader)
+        if self._stats:
+            self._stats.store()
+        if self._events:
+            self._events.before_update(reader, norms)
+        if self._weights:
+            self._weights.before_update(reader)
+        if self._units:
+            self._units.count(reader)
+        if self._modes:
+            self._modes.before_update(reader, norms)
+        if Fact.SCHEDULE in self.facts and self._live.run.schedule:
+            self._schedule = self._live.run.schedule()  # every hook that sets the learning rate has run by now
+
+    def _lacking_gradients(self) -> Mask | None:
+        return ddp.lacking_gradients(self._live, self._step.number) if Fact.DDP_REDUCTION in self.facts else None
 
     def _explained(self, event: NonFinite) -> StepRecord:
         """The finding, and with it the strict stop, must not depend on the search for its cause."""
-        if cause := self.collectors.get(Fact.NONFINITE_CAUSE):
-            event = self.scene.boundary.run(_EXPLAINING, cause.explained, event) or event
-        elif hidden := self.scene.source.hidden():
+        if self.tracing and Fact.NONFINITE_CAUSE in self.facts:
+            event = self._feedback.boundary.run(_EXPLAINING, self.tracing.explained, event) or event
+        elif hidden := self._live.source.hidden():
             event = replace(event, untraced_because=hidden.help)
-        if batches := self.scene.run.batches:
-            event = replace(event, batch=self.scene.boundary.run(_EXPLAINING, batches.facts))
-        return self.record(nonfinite=event)
+        if batches := self._live.run.batches:
+            event = replace(event, batch=self._feedback.boundary.run(_EXPLAINING, batches.facts))
+        return replace(self._record(), nonfinite=event)
 
     def _reader(self, optimizer: Optimizer) -> GradReader | None:
-        scene = self.scene
-        if scene.registry.outdated or scene.plan.audit:
+        if self._live.registry.outdated or self._step.plan.audit:
             self._follow_structure()
-        if (reader := scene.optimizers.known(optimizer)) is None:
-            if scene.plan.trace and (search := self.collectors.get(Fact.UNREGISTERED)):
-                search.optimized.update(id(param) for group in optimizer.param_groups for param in group["params"])
-            if reader := scene.optimizers.find(optimizer):
+        if (reader := self._live.optimizers.known(optimizer)) is None:
+            if self._step.plan.trace and self._search:
+                self._search.optimized.update(
+                    id(param) for group in optimizer.param_groups for param in group["params"]
+                )
+            if reader := self._live.optimizers.find(optimizer):
                 self._structure.reset()
         return reader
 
     def _follow_the_loss(self, loss: Tensor) -> None:
         if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
             self._outlines.add(shape)
-            if not self.scene.plan.trace:  # a term has been added
-                self.scene.request(Need.TRACE, self.scene.step + 1)
+            if not self._step.plan.trace:  # a term has been added
+                self._feedback.request(Need.TRACE, self._step.number + 1)
 
     def _follow_structure(self) -> None:
-        scene, size = self.scene, len(self.scene.params)
-        if not scene.optimizers.any_updating() and self._structure.follow(scene.step, closely=scene.plan.audit):
-            for collector in self.collectors.values():
-                collector.model_changed(grew=len(scene.params) != size)
+        size, step = len(self._live.params), self._step
+        if self._live.optimizers.any_updating() or not self._structure.follow(step.number, closely=step.plan.audit):
+            return
+        if grew := len(self._live.params) != size:
+            self.gradients.model_grew()
+            self._forget_gradients()
+        if self._weights:
+            self._weights.model_changed(grew=grew)
+        if self.tracing:
+            self.tracing.model_changed()
+        if self._modes:
+            self._modes.model_changed()
 
     def _end_sharded_updates(self) -> None:
-        for reader in self.scene.optimizers.readers:
+        for reader in self._live.optimizers.readers:
             self.after_update(reader.optimizer)
 
     def _forget_gradients(self) -> None:
         if self._events:
             self._events.lifetimes = None
-
-    def _tell(self, event: str, *args: Any) -> None:
-        for listener in self._listeners(event):
-            listener(*args)
-
-    def _listeners(self, event: str) -> list[Callable[..., Any]]:
-        """The methods of those collectors that care for an event."""
-        if event not in self._caring:
-            ignored = getattr(Collector, event)
-            caring = (
-                collector for collector in self.collectors.values() if getattr(type(collector), event) is not ignored
-            )
-            self._caring[event] = [getattr(collector, event) for collector in caring]
-        return self._caring[event]

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..compat.modules import raw_optimizer
 from ..core.timeline import MOST_OPTIMIZERS
-from .scene import Scene
+from .state import LiveModel
 
 _MOST_GROUPS, _MOST_VALUES, _LONGEST_TEXT = 64, 4, 80
 
@@ -27,12 +27,12 @@ def describe_optimizers(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]
     ]
 
 
-def shapes_of(scene: Scene) -> list[list[int]]:
+def shapes_of(live: LiveModel) -> list[list[int]]:
     """By slot. A sharded parameter has only its size, as its shape here may be that of a flat shard."""
-    present = (scene.params.exists | scene.params.unreadable).tolist()
+    present = (live.params.exists | live.params.unreadable).tolist()
     return [
-        [] if tensor is None or not exists else list(tensor.shape) if scene.source.is_local else [size]
-        for tensor, exists, size in zip(scene.registry.tensors, present, scene.params.size.tolist(), strict=True)
+        [] if tensor is None or not exists else list(tensor.shape) if live.source.is_local else [size]
+        for tensor, exists, size in zip(live.registry.tensors, present, live.params.size.tolist(), strict=True)
     ]
 
 

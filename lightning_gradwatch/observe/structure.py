@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..core.arrays import Ints
 from ..core.suspicion import Need
-from .scene import Scene
+from .state import LiveModel
 from .sweep import Sweep
 
 _SWEEP_INTERVAL, _LONG_INTERVAL = 3, 25
@@ -15,11 +17,11 @@ _MOST_LOOKS = 32
 class Structure:
     """A sharded model is taken as it was at the start, because FSDP swaps its parameters on every forward pass."""
 
-    def __init__(self, scene: Scene) -> None:
-        self._registry, self._optimizers, self._request = scene.registry, scene.optimizers, scene.request
-        self._is_local = scene.source.is_local
-        self._sweep = Sweep(scene.registry)
-        self._interval = _SWEEP_INTERVAL if scene.options.check_every_n_steps == 1 else 1
+    def __init__(self, live: LiveModel, request: Callable[[Need, int], None]) -> None:
+        self._registry, self._optimizers, self._request = live.registry, live.optimizers, request
+        self._is_local = live.source.is_local
+        self._sweep = Sweep(live.registry)
+        self._interval = _SWEEP_INTERVAL if live.options.check_every_n_steps == 1 else 1
         self._looks = 0
         self.next_sweep = 0
 

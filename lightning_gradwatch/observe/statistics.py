@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...core.arrays import Floats, Ints, Mask
-from ...core.facts import Fact
-from ...core.naming import MOST_LAYERS, layer_groups
-from ...measure.histograms import histograms
-from ...measure.transfer import Reading, fetch
-from ..grad_reader import GradReader
-from .base import Collector, Fields
+from ..core.arrays import Floats, Ints, Mask
+from ..core.naming import MOST_LAYERS, layer_groups
+from ..measure.histograms import histograms
+from ..measure.transfer import Reading, fetch
+from .grad_reader import GradReader
+from .state import CurrentStep, LiveModel, Measurements
 
 
 class _Unread(NamedTuple):
@@ -31,35 +30,33 @@ class _Unread(NamedTuple):
     weights: Reading[Floats]
 
 
-class StatsCollector(Collector):
-    """Fills the scene's table of statistics, which the outputs read."""
+class StatsCollector:
+    """Fills the table of statistics, which the outputs read."""
 
-    fact = Fact.STATISTICS
-
-    _unread: _Unread | None = None
+    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements) -> None:
+        self._live = live
+        self._step = step
+        self._measured = measured
+        self._unread: _Unread | None = None
 
     def measured(self, reader: GradReader) -> None:
-        scene = self.scene
-        self._enter()
+        self.store()
         live = np.array([param.requires_grad or param.grad is not None for param in reader.tensors], bool)
         slots, tensors = reader.history.slots[live], list(compress(reader.tensors, live))
-        self._unread = _Unread(scene.step, reader.history.slots, slots, reader.scale, *scene.source.statistics(tensors))
-        if scene.options.histograms and scene.source.is_local and (scene.plan.log or reader.due):
+        self._unread = _Unread(
+            self._step.number, reader.history.slots, slots, reader.scale, *self._live.source.statistics(tensors)
+        )
+        if self._live.options.histograms and self._live.source.is_local and (self._step.plan.log or reader.due):
             self._count(slots, tensors, [param.grad for param in tensors], reader.scale)
 
-    def readings(self, reader: GradReader) -> Iterable[Reading[Any]]:
+    def readings(self) -> Iterable[Reading[Any]]:
         return (self._unread.gradients, self._unread.weights) if self._unread else ()
 
-    def before_update(self, reader: GradReader, norms: Floats) -> None:
-        self._enter()
-
-    def describe(self, fields: Fields) -> None:
-        self._enter()  # a non-finite gradient does not get as far as the update
-
-    def _enter(self) -> None:
+    def store(self) -> None:
+        """Put the statistics that were started into the table."""
         if (unread := self._unread) is None:
             return
-        params, stats, slots, self._unread = self.scene.params, self.scene.stats, unread.slots, None
+        params, stats, slots, self._unread = self._live.params, self._measured.stats, unread.slots, None
         fetch([unread.gradients, unread.weights])
         stats.follow_names(params)
         stats.measured[unread.held] = False
@@ -69,10 +66,10 @@ class StatsCollector(Collector):
         stats.taken_at = unread.step
 
     def _count(self, slots: Ints, params: Sequence[Tensor], grads: Sequence[Tensor | None], scale: float) -> None:
-        names = [self.scene.params.names[slot] for slot in slots.tolist()]
-        if self.scene.options.detail == "parameter":
+        names = [self._live.params.names[slot] for slot in slots.tolist()]
+        if self._live.options.detail == "parameter":
             groups = {name: [position] for position, name in enumerate(names)}
-        elif self.scene.options.detail == "layer":
+        elif self._live.options.detail == "layer":
             groups = layer_groups(names, MOST_LAYERS)
         else:
             groups = {"all": list(range(len(names)))}
@@ -80,6 +77,6 @@ class StatsCollector(Collector):
             members = {name: [t for at in group if (t := tensors[at]) is not None] for name, group in groups.items()}
             members = {name: group for name, group in members.items() if group}
             for name, found in zip(members, histograms(list(members.values())), strict=True):
-                self.scene.histograms[f"{kind}/{name}"] = replace(
+                self._measured.histograms[f"{kind}/{name}"] = replace(
                     found, edges=found.edges / factor, total=found.total / factor, squares=found.squares / factor**2
                 )

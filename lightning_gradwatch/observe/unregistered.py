@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...compat.tensors import without_function_modes
-from ...core.facts import Fact
-from ...core.record import UnregisteredTensor
-from ...core.where import NOWHERE
-from ...measure.fingerprints import fingerprint
-from ...measure.readable import has_memory, is_ordinary
-from ...trace.graph import leaves
-from ..attributes import hidden_in
-from ..scene import Scene
-from .base import Collector, Fields
+from ..compat.tensors import without_function_modes
+from ..core.record import UnregisteredTensor
+from ..core.where import NOWHERE
+from ..measure.fingerprints import fingerprint
+from ..measure.readable import has_memory, is_ordinary
+from ..trace.graph import leaves
+from .attributes import hidden_in
+from .state import CurrentStep, LiveModel
 
 
 @dataclass(frozen=True)
@@ -31,13 +28,12 @@ class _Holder:
     in_eval_mode: bool = False
 
 
-class UnregisteredSearch(Collector):
+class UnregisteredSearch:
     """Looks in the graph of each traced loss, and in the model's plain attributes."""
 
-    fact = Fact.UNREGISTERED
-
-    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
-        super().__init__(scene, others)
+    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
+        self._live = live
+        self._step = step
         self._candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._parameters: list[Tensor] = []
         """One that `forward` makes would be gone by the end of the step. An input that requires a gradient may go."""
@@ -46,14 +42,9 @@ class UnregisteredSearch(Collector):
         self.optimized: set[int] = set()
         """The ids of the tensors in any optimizer that has stepped."""
 
-    def saw_losses(self, losses: list[Tensor]) -> None:
-        tracer = self.others[Fact.TRACE].tracer if Fact.TRACE in self.others else None
-        if self.scene.plan.trace and (tracer is None or tracer.met_compiled_code):  # a tracer walks the graph anyway
-            self.consider(leaves(losses))
-
     def consider(self, found: Iterable[Tensor]) -> None:
-        for leaf in found if self.scene.plan.trace else ():
-            if id(leaf) not in self.scene.registry.slots:
+        for leaf in found if self._step.plan.trace else ():
+            if id(leaf) not in self._live.registry.slots:
                 self._candidates[id(leaf)] = leaf
                 if isinstance(leaf, nn.Parameter):
                     self._parameters.append(leaf)
@@ -61,13 +52,14 @@ class UnregisteredSearch(Collector):
     def mark_handled(self, tensors: Iterable[Tensor]) -> None:
         self._handled.update(map(id, tensors))
 
-    def step_ends(self, fields: Fields) -> None:
-        if self.scene.plan.trace:
-            with without_function_modes():  # a tensor subclass may refuse every question
-                fields["unregistered"] = tuple(self._search())
+    def step_ends(self) -> tuple[UnregisteredTensor, ...] | None:
+        if not self._step.plan.trace:
+            return None
+        with without_function_modes():  # a tensor subclass may refuse every question
+            return tuple(self._search())
 
     def _search(self) -> list[UnregisteredTensor]:
-        registry, holders = self.scene.registry, {}
+        registry, holders = self._live.registry, {}
         for path, value, in_eval_mode in hidden_in(registry.model):
             if isinstance(value, Optimizer):
                 self.optimized.update(id(param) for group in value.param_groups for param in group["params"])

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Floats
-from ...core.facts import Fact
-from ...measure.transfer import Reading
-from ..backward_hooks import BackwardHooks
-from ..grad_lifetimes import GradLifetimes, Look
-from ..grad_reader import GradReader, Phase
-from ..scene import Scene
-from .base import Collector, Fields
+from ..core.arrays import Floats
+from ..core.changes import GradEvents
+from ..measure.transfer import Reading
+from .backward_hooks import BackwardHooks
+from .grad_lifetimes import GradLifetimes, Look
+from .grad_reader import GradReader, Phase
+from .state import CurrentStep, Feedback, LiveModel
 
 
-class GradEventsCollector(Collector):
+class GradEventsCollector:
     """In a loop that does not announce its backward passes, hooks on the parameters stay for one audited step."""
 
-    fact = Fact.GRAD_EVENTS
-
-    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
-        super().__init__(scene, others)
+    def __init__(self, live: LiveModel, step: CurrentStep, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._feedback = feedback
         self.lifetimes: GradLifetimes | None = None
         """None after any step that was not audited."""
         self.closure_ended: GradReader | None = None
@@ -37,17 +36,19 @@ class GradEventsCollector(Collector):
         return self.lifetimes is not None and self.lifetimes.is_unused(slot)
 
     def audit_starts(self) -> None:
-        scene, self._in_backward = self.scene, False
-        self._routine = scene.run.automatic and scene.plan.log and not scene.plan.trace and self.lifetimes is None
+        self._in_backward = False
+        self._routine = (
+            self._live.run.automatic and self._step.plan.log and not self._step.plan.trace and self.lifetimes is None
+        )
         if self.lifetimes is None:
-            just_stepped = scene.params.nothing()
-            for reader in scene.optimizers.readers:
-                just_stepped[reader.history.slots] |= reader.history.last_step == scene.step - 1 >= 0
-            self.lifetimes = GradLifetimes(scene.registry, just_stepped)
+            just_stepped = self._live.params.nothing()
+            for reader in self._live.optimizers.readers:
+                just_stepped[reader.history.slots] |= reader.history.last_step == self._step.number - 1 >= 0
+            self.lifetimes = GradLifetimes(self._live.registry, just_stepped)
         self.lifetimes.batch_starts()
-        if not scene.run.automatic:
-            leaves = [tensor for tensor in scene.registry.readable() if tensor is not None and tensor.is_leaf]
-            self._hooks = BackwardHooks(leaves, self.before_backward, self.after_backward, scene.guard)
+        if not self._live.run.automatic:
+            leaves = [tensor for tensor in self._live.registry.readable() if tensor is not None and tensor.is_leaf]
+            self._hooks = BackwardHooks(leaves, self.before_backward, self.after_backward, self._feedback.guard)
 
     def before_backward(self) -> bool:
         """Returns whether this begins a pass."""
@@ -55,7 +56,7 @@ class GradEventsCollector(Collector):
         self._enter_last_pass()
         if self.lifetimes and reader and reader.phase is Phase.UPDATING:
             self.lifetimes.closure_runs_again(reader.history.slots)
-        if self._in_backward or self.lifetimes is None or self.scene.optimizers.any_updating():
+        if self._in_backward or self.lifetimes is None or self._live.optimizers.any_updating():
             return False
         self._in_backward = True
         self.lifetimes.before_backward()
@@ -68,7 +69,7 @@ class GradEventsCollector(Collector):
                 self._enter_last_pass()
         self._in_backward = False
 
-    def readings(self, reader: GradReader) -> Iterable[Reading[Any]]:
+    def readings(self) -> Iterable[Reading[Any]]:
         return [self._last_pass[1].norms] if self._last_pass else []
 
     def before_update(self, reader: GradReader, norms: Floats) -> None:
@@ -76,25 +77,18 @@ class GradEventsCollector(Collector):
         if self.lifetimes:  # a step that follows the end of an audited batch is seen too
             self.lifetimes.before_step(reader.history.slots, norms * np.where(norms > 0, reader.scale, 1))
 
-    def after_update(self, reader: GradReader) -> None:
+    def after_update(self) -> None:
         # Unscaling, clipping and some optimizers alter a gradient. A routine logging step can spare this read.
-        if (
-            self.lifetimes
-            and self.scene.state.audit_is_open
-            and (not self._routine or self.lifetimes.events.piled.any())
-        ):
+        if self.lifetimes and self._step.audit_is_open and (not self._routine or self.lifetimes.events.piled.any()):
             self.lifetimes.after_step()
 
-    def step_ends(self, fields: Fields) -> None:
+    def step_ends(self) -> GradEvents | None:
         self._enter_last_pass()
-        if self.lifetimes and self.scene.state.audit_is_open:
-            fields["events"] = self.lifetimes.next_batch()
-            self.scene.params.dropped[fields["events"].dropped] = True
+        events = self.lifetimes.next_batch() if self.lifetimes and self._step.audit_is_open else None
+        if events:
+            self._live.params.dropped[events.dropped] = True
         self.close()
-
-    def model_changed(self, *, grew: bool) -> None:
-        if grew:
-            self.lifetimes = None
+        return events
 
     def close(self) -> None:
         if self._hooks:
@@ -105,4 +99,4 @@ class GradEventsCollector(Collector):
         if self._last_pass:
             (lifetimes, look), self._last_pass = self._last_pass, None
             if lifetimes is self.lifetimes:
-                lifetimes.after_backward(look, self.scene.params.optimized, self.scene.optimizers.owner)
+                lifetimes.after_backward(look, self._live.params.optimized, self._live.optimizers.owner)

@@ -8,13 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...compat.modules import buffers_of, is_saved, parameters_of, unwrapped
-from ...core.facts import Fact
-from ...core.setup import ResumeMismatches
-from ...measure.readable import is_ordinary
-from ...measure.signatures import Signature, are_alike, signatures
-from ..scene import Scene
-from .base import Collector, Fields
+from ..compat.modules import buffers_of, is_saved, parameters_of, unwrapped
+from ..core.setup import ResumeMismatches
+from ..measure.readable import is_ordinary
+from ..measure.signatures import Signature, are_alike, signatures
+from ..trace.tracer import Tracer
+from .state import CurrentStep, LiveModel
 
 _SAME_RATE, _NEAR_RATE, _JUMP = 0.01, 0.1, 2.0
 _STEPS_FOLLOWED = 3
@@ -42,14 +41,13 @@ def digest(checkpoint: Mapping[str, Any]) -> Loaded:
     return Loaded(signatures(tensors), optimizers, positions)
 
 
-class Resume(Collector):
+class Resume:
     """A tensor that no checkpoint holds counts only if the step reads it and it has not changed since the start."""
 
-    fact = Fact.RESUME
-
-    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
-        super().__init__(scene, others)
-        self._constants = signatures(self._tensors(saved=False)) if scene.run.schedule else {}
+    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
+        self._live = live
+        self._step = step
+        self._constants = signatures(self._tensors(saved=False)) if self._live.run.schedule else {}
         self._read: set[str] | None = None
         self._kept: dict[str, Any] = {}
         self._loaded: Loaded | None = None
@@ -58,10 +56,10 @@ class Resume(Collector):
 
     def signatures(self) -> dict[str, Any]:
         """For the checkpoint."""
-        now, buffers = signatures(self._tensors(saved=False)), dict(self.scene.run.model.named_buffers())
+        now, buffers = signatures(self._tensors(saved=False)), dict(self._live.run.model.named_buffers())
         read = set(map(unwrapped, buffers)) if self._read is None else self._read
         constant = {name: now[name] for name in read & now.keys() if now[name] == self._constants.get(name)}
-        opening = [rate for reader in self.scene.optimizers.readers for rate in reader.history.opening_rates]
+        opening = [rate for reader in self._live.optimizers.readers for rate in reader.history.opening_rates]
         tensors = signatures(self._tensors(saved=True)) | constant
         return {"tensors": tensors, "opening_rates": self._kept.get("opening_rates", list(map(float, opening)))}
 
@@ -78,9 +76,9 @@ class Resume(Collector):
         saved = [name for name in odd if name in loaded.tensors and not are_alike(now[name], loaded.tensors[name])]
         unsaved = [name for name in odd if name not in loaded.tensors]
         lost, changed = [], None
-        schedulers = self.scene.run.schedule().schedulers if self.scene.run.schedule else ()
+        schedulers = self._live.run.schedule().schedulers if self._live.run.schedule else ()
         on_schedule = any(0 < then <= now.position for then, now in zip(loaded.positions, schedulers, strict=False))
-        for optimizer, (had_state, rate) in zip(self.scene.run.optimizers(), loaded.optimizers, strict=False):
+        for optimizer, (had_state, rate) in zip(self._live.run.optimizers(), loaded.optimizers, strict=False):
             lost += [type(optimizer).__name__] if had_state and not optimizer.state else []
             current = _highest_rate(optimizer.param_groups)
             if not on_schedule:
@@ -90,25 +88,21 @@ class Resume(Collector):
             self._found = ResumeMismatches(tuple(saved), tuple(unsaved), tuple(lost), changed)
         self._rates = [] if changed else self._rates
 
-    def audit_starts(self) -> None:
-        self.compare()  # a resume in mid-epoch starts no epoch
-
-    def saw_losses(self, losses: list[Tensor]) -> None:
-        tracer = self.others[Fact.TRACE].tracer if Fact.TRACE in self.others else None
-        if self._read is None and tracer and self._constants:
+    def note_what_is_read(self, tracer: Tracer) -> None:
+        if self._read is None and self._constants:
             self._read = {
                 name for name, tensor in self._tensors(saved=False).items() if tracer.recorder.flow.has_read(tensor)
             }
 
-    def step_ends(self, fields: Fields) -> None:
-        scene = self.scene
-        if self._rates and self._found is None and scene.step - scene.run.first_step < _STEPS_FOLLOWED:
+    def step_ends(self) -> ResumeMismatches | None:
+        if self._rates and self._found is None and self._step.number - self._live.run.first_step < _STEPS_FOLLOWED:
             self._found = self._restart()
-        fields["resume"], self._found = self._found, None
+        found, self._found = self._found, None
+        return found
 
     def _restart(self) -> ResumeMismatches | None:
         """Whether a learning rate has jumped back to where the first run began."""
-        for saved, reader in zip(self._rates, self.scene.optimizers.readers, strict=False):
+        for saved, reader in zip(self._rates, self._live.optimizers.readers, strict=False):
             rate = reader.history.rates[-1][1] if reader.history.rates else saved
             jumped = rate > _JUMP * saved or saved > _JUMP * rate
             if jumped and any(abs(rate - first) <= _NEAR_RATE * first for first in self._kept["opening_rates"]):
@@ -119,7 +113,7 @@ class Resume(Collector):
     def _tensors(self, *, saved: bool) -> dict[str, Tensor]:
         """Those that `state_dict` holds, or the others. Counters are left out, as validation may move them."""
         found: dict[str, Tensor] = {}
-        for path, module in self.scene.run.model.named_modules():
+        for path, module in self._live.run.model.named_modules():
             buffers = {name: value for name, value in buffers_of(module).items() if is_saved(module, name) == saved}
             if "running_mean" in buffers or any(name.endswith("_u") for name in buffers):
                 buffers = {}  # any forward pass moves those of a batch or spectral normalisation, as in a preview

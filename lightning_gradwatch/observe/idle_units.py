@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.arrays import Floats, Mask
-from ...core.facts import Fact
-from ...core.record import IDLE_WINDOW, IdleUnits
-from ...measure.transfer import Reading
-from ...measure.units import DEAD_SHARE, FEWEST_UNITS, read_idle_rows
-from ..grad_reader import GradReader
-from ..scene import Scene
-from .base import Collector, Fields
+from ..core.arrays import Mask
+from ..core.facts import Fact
+from ..core.record import IDLE_WINDOW, IdleUnits
+from ..measure.transfer import Reading
+from ..measure.units import DEAD_SHARE, FEWEST_UNITS, read_idle_rows
+from .grad_reader import GradReader
+from .state import CurrentStep, Feedback, LiveModel
 
 _PAUSE_FACTOR = 4
 """After following a layer for some steps, leave it alone for this many times as long."""
@@ -32,13 +31,13 @@ class _Window:
     seen: IdleUnits
 
 
-class IdleUnitsCollector(Collector):
+class IdleUnitsCollector:
     """Follows a layer step by step only while most of its units have stayed idle."""
 
-    fact = Fact.IDLE_UNITS
-
-    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
-        super().__init__(scene, others)
+    def __init__(self, live: LiveModel, step: CurrentStep, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._feedback = feedback
         self.open: dict[int, _Window] = {}
         self._finished: dict[int, IdleUnits] = {}
         self._active: set[int] = set()
@@ -46,18 +45,17 @@ class IdleUnitsCollector(Collector):
         self._started: tuple[list[int], Reading[list[Mask]]] | None = None
 
     def readings(self, reader: GradReader) -> Iterable[Reading[Any]]:
-        scene, params = self.scene, self.scene.params
-        fit = (params.ndim > 1) & (params.absent == 0) & ~scene.feedback.finished_with(self.fact)
-        slots = filter(scene.registry.has_units, reader.history.slots[fit[reader.history.slots]].tolist())
-        self._started = self._start(reader, [slot for slot in slots if self._not_before.get(slot, 0) <= scene.step])
+        params = self._live.params
+        fit = (params.ndim > 1) & (params.absent == 0) & ~self._feedback.finished_with(Fact.IDLE_UNITS)
+        slots = filter(self._live.registry.has_units, reader.history.slots[fit[reader.history.slots]].tolist())
+        self._started = self._start(
+            reader, [slot for slot in slots if self._not_before.get(slot, 0) <= self._step.number]
+        )
         return [self._started[1]]
-
-    def before_update(self, reader: GradReader, norms: Floats) -> None:
-        self.count(reader)
 
     def count(self, reader: GradReader) -> None:
         """The observer calls it on ordinary steps too, while a window is open."""
-        step, (slots, reading), self._started = self.scene.step, self._started or self._start(reader, ()), None
+        step, (slots, reading), self._started = self._step.number, self._started or self._start(reader, ()), None
         for slot, units in zip(slots, reading.result(), strict=True):
             share = np.count_nonzero(units) / len(units)
             if share < DEAD_SHARE and slot not in self.open:
@@ -66,21 +64,24 @@ class IdleUnitsCollector(Collector):
                 self._advance(slot, units, step)
         self.open = {slot: window for slot, window in self.open.items() if step - window.seen.since <= _LONGEST_WINDOW}
 
-    def step_ends(self, fields: Fields) -> None:
-        fields["idle_units"], self._finished = self._finished, {}
-        fields["active_layers"], self._active = frozenset(self._active), set()
+    def step_ends(self) -> tuple[dict[int, IdleUnits], frozenset[int]]:
+        """Returns the windows that have become full on this step, and the layers that were seen to be active."""
+        finished, active = self._finished, frozenset(self._active)
+        self._finished = {}
+        self._active = set()
+        return finished, active
 
-    def describe(self, fields: Fields) -> None:
-        fields["idle_units"] = {slot: window.seen for slot, window in self.open.items()} | fields.get("idle_units", {})
+    def open_windows(self) -> dict[int, IdleUnits]:
+        return {slot: window.seen for slot, window in self.open.items()}
 
     def _start(self, reader: GradReader, new: Sequence[int]) -> tuple[list[int], Reading[list[Mask]]]:
-        own, tensors = self.scene.params.mask(reader.history.slots), self.scene.registry.tensors
+        own, tensors = self._live.params.mask(reader.history.slots), self._live.registry.tensors
         found = {slot: getattr(tensors[slot], "grad", None) for slot in (*self.open, *new) if own[slot]}
         grads = {slot: grad for slot, grad in found.items() if grad is not None and _countable(grad)}
         return list(grads), read_idle_rows(list(grads.values()))
 
     def _advance(self, slot: int, units: Mask, step: int) -> None:
-        unseen = IdleUnits(1.0, 0, since=step, from_the_start=bool(self.scene.params.steps[slot] <= 1))
+        unseen = IdleUnits(1.0, 0, since=step, from_the_start=bool(self._live.params.steps[slot] <= 1))
         window = self.open.setdefault(slot, _Window(units, unseen))
         window.units &= units
         share, steps = np.count_nonzero(window.units) / len(units), window.seen.steps + 1
@@ -92,7 +93,7 @@ class IdleUnitsCollector(Collector):
             self._not_before[slot] = step + _PAUSE_FACTOR * (steps - 1)
         elif steps >= IDLE_WINDOW:
             self._finished[slot], self._not_before[slot] = self.open.pop(slot).seen, _PAUSE_FACTOR * step
-            self.scene.state.worth_judging = True
+            self._step.worth_judging = True
 
 
 def _countable(grad: Tensor) -> bool:

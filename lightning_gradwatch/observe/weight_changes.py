@@ -3,108 +3,119 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ...compat.tensors import has_storage, storage_address
-from ...core.arrays import Floats, Ints, Mask
-from ...core.changes import GradEvents, WeightChanges
-from ...core.facts import Fact
-from ...core.param_history import UPDATE
-from ...core.statistics import rms
-from ...measure.readable import overlap
-from ...measure.transfer import Reading
-from ..grad_reader import GradReader
-from ..scene import Scene
-from ..weight_audit import WeightAudit
-from .base import Collector, Fields
+from ..compat.tensors import has_storage, storage_address
+from ..core.arrays import Floats, Ints, Mask
+from ..core.changes import GradEvents, WeightChanges
+from ..core.facts import Fact
+from ..core.fingerprints import Fingerprints
+from ..core.param_history import UPDATE
+from ..core.statistics import rms
+from ..measure.readable import overlap
+from ..measure.transfer import Reading
+from .grad_reader import GradReader
+from .state import CurrentStep, Feedback, LiveModel, Measurements
+from .weight_audit import WeightAudit
 
 
-class WeightChangesCollector(Collector):
+class WeightChangesCollector:
     """Each process compares what it holds of the weights, and the source then combines their results."""
 
-    fact = Fact.WEIGHT_CHANGES
-
-    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
-        super().__init__(scene, others)
+    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._measured = measured
+        self._feedback = feedback
         self._audit: WeightAudit | None = None
         self._updates: Floats = np.zeros(0)
+        self._touched: list[Ints] = []
 
     @property
     def audit(self) -> WeightAudit:
-        scene = self.scene
         if self._audit is None:
             self._audit = WeightAudit(
-                scene.params, lambda: scene.source.weights(scene.registry.readable()), self._explained
+                self._live.params, lambda: self._live.source.weights(self._live.registry.readable()), self._explained
             )
-            self._updates = np.full(len(scene.params), np.nan)
-        for reader in scene.optimizers.readers:
+            self._updates = np.full(len(self._live.params), np.nan)
+        for reader in self._live.optimizers.readers:
             if reader.unaudited:
                 self._audit.missed_step(reader.history.slots)
                 reader.unaudited = False
         return self._audit
 
     def audit_starts(self) -> None:
-        plan = self.scene.plan
-        if self.scene.source.is_local and (plan.trace or not plan.log):  # tells in which phase a write happens
+        plan = self._step.plan
+        if self._live.source.is_local and (plan.trace or not plan.log):  # tells in which phase a write happens
             self.audit.look(early=True)
 
-    def readings(self, reader: GradReader) -> Iterable[Reading[Any]]:
+    def readings(self) -> Iterable[Reading[Any]]:
         return [self.audit.start_fingerprint()]
 
-    def before_update(self, reader: GradReader, norms: Floats) -> None:
+    def before_update(self, reader: GradReader) -> None:
         self.audit.before_step(reader.history.slots)
 
     def after_update(self, reader: GradReader) -> None:
         audit, slots = self.audit, reader.history.slots
         self._updates[slots] = audit.after_step(slots)[slots]
-        if self.scene.source.is_local:
+        if self._live.source.is_local:
             self._note_updates(audit.changes)
             if audit.changes.moved_while_frozen.any():
                 audit.changes.shares_with.update(self._sharing(audit.changes.moved_while_frozen, slots))
 
-    def step_ends(self, fields: Fields) -> None:
-        scene = self.scene
-        if self._audit:
-            fields["weights"] = self._audit.latest
-        if not scene.state.audit_is_open:
-            return
-        if scene.plan.trace or all(reader.history.last_step != scene.step for reader in scene.optimizers.readers):
+    def note_writes(self, written: Ints) -> None:
+        """Take the tensors whose version counter shows an in-place write, which costs no device work."""
+        if not self._explained()[written].all():
+            self._touched.append(written)
+            self._step.worth_judging = True
+
+    def take_touched(self) -> Mask | None:
+        touched, self._touched = self._touched, []
+        return self._live.params.mask(np.concatenate(touched)) if touched else None
+
+    def fingerprints(self) -> Fingerprints | None:
+        """A shard has none, as it cannot be matched with the one that it may be a copy of."""
+        return self._audit.latest if self._audit and self._live.source.is_local else None
+
+    def audit_ends(self, events: GradEvents | None) -> WeightChanges:
+        if self._step.plan.trace or all(
+            reader.history.last_step != self._step.number for reader in self._live.optimizers.readers
+        ):
             self.audit.look()
-        changes, fields["weights"] = self.audit.next_batch(), self.audit.latest
-        if not scene.source.is_local:
+        changes = self.audit.next_batch()
+        if not self._live.source.is_local:
             masks = changes.moved, changes.moved_while_frozen, changes.made_nonfinite, changes.written
-            scene.source.combine(scene.registry.tensors, masks, (changes.weight, self._updates))
+            self._live.source.combine(self._live.registry.tensors, masks, (changes.weight, self._updates))
             self._note_updates(changes)
-            # A shard cannot be matched with the one that it may be a copy of.
-            scene.params.writes_hidden[~scene.params.must_not_change], fields["weights"] = True, None
-        fields["changes"] = changes
-        self._note_outside_training(changes, fields.get("events"))
+            self._live.params.writes_hidden[~self._live.params.must_not_change] = True
+        self._note_outside_training(changes, events)
+        return changes
 
     def model_changed(self, *, grew: bool) -> None:
         if grew:
             self._audit = None
         elif self._audit:  # a new tensor is no write to the old one
-            self._audit.missed_step(np.array(self.scene.registry.newcomers, np.int64))
+            self._audit.missed_step(np.array(self._live.registry.newcomers, np.int64))
 
     def _explained(self) -> Mask:
-        return self.scene.feedback.finished_with(Fact.OUTSIDE_WRITES) | self.scene.params.writes_hidden
+        return self._feedback.finished_with(Fact.OUTSIDE_WRITES) | self._live.params.writes_hidden
 
     def _note_updates(self, changes: WeightChanges) -> None:
-        scene, slots = self.scene, np.flatnonzero(changes.stepped & ~np.isnan(self._updates))
-        scene.params.has_moved[changes.moved] = True
-        scene.stats.follow_names(scene.params)
-        scene.stats.set_updates(slots, self._updates[slots] ** 2)
+        slots = np.flatnonzero(changes.stepped & ~np.isnan(self._updates))
+        self._live.params.has_moved[changes.moved] = True
+        self._measured.stats.follow_names(self._live.params)
+        self._measured.stats.set_updates(slots, self._updates[slots] ** 2)
         self._note_sizes(slots, changes.weight[slots], self._updates[slots])
         self._updates[:] = np.nan
 
     def _note_sizes(self, slots: Ints, weight_norms: Floats, update_norms: Floats) -> None:
-        params = self.scene.params
+        params = self._live.params
         weight, update = rms(weight_norms, params.size[slots]), rms(update_norms, params.size[slots])
         moved = (update > 0) & (update < np.inf)
-        self.scene.timeline.params.add(UPDATE, [self.scene.step], slots[moved], np.log10(update[moved])[None])
+        self._measured.timeline.params.add(UPDATE, [self._step.number], slots[moved], np.log10(update[moved])[None])
         first, rate = params.first_weight_rms[slots], params.lr[slots]
         params.weight_rms[slots], params.first_weight_rms[slots] = weight, np.where(np.isnan(first), weight, first)
         params.largest_update_rms[slots] = np.fmax(params.largest_update_rms[slots], update)
@@ -118,7 +129,7 @@ class WeightChangesCollector(Collector):
 
         Sharing a storage is not enough: cuDNN keeps all the weights of an RNN side by side in one.
         """
-        weights = self.scene.registry.readable()
+        weights = self._live.registry.readable()
         dense = {slot: tensor for slot, tensor in enumerate(weights) if tensor is not None and has_storage(tensor)}
         stepped_in: defaultdict[int, list[int]] = defaultdict(list)
         for slot in stepped.tolist():
@@ -134,7 +145,7 @@ class WeightChangesCollector(Collector):
 
     def _note_outside_training(self, changes: WeightChanges, events: GradEvents | None) -> None:
         """Mark the parameters that keep changing although no observed optimizer moves them."""
-        params, external = self.scene.params, self.scene.params.updated_externally
+        params, external = self._live.params, self._live.params.updated_externally
         changed = (changes.written | changes.moved_while_frozen) & params.trainable
         if not (changed | external).any():
             return

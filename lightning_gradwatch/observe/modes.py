@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import ast
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any
 
 from torch import nn
 
-from ...analysis.operations import Kind, drops_values, is_kind
-from ...compat.modules import buffers_of, unwrapped
-from ...core.arrays import Floats
-from ...core.facts import Fact
-from ...core.setup import EvalPart, TrainModeCall
-from ...core.suspicion import Need
-from ...core.trace import Op, Operand
-from ...trace.recorder import Subject
-from ...trace.sources import calls_at
-from ...trace.tracer import Tracer
-from ..grad_reader import GradReader
-from ..scene import Scene
-from .base import Collector, Fields
+from ..analysis.operations import Kind, drops_values, is_kind
+from ..compat.modules import buffers_of, unwrapped
+from ..core.arrays import Floats
+from ..core.setup import EvalPart, TrainModeCall
+from ..core.suspicion import Need
+from ..core.trace import Op, Operand
+from ..trace.recorder import Subject
+from ..trace.sources import calls_at
+from ..trace.tracer import Tracer
+from .grad_reader import GradReader
+from .state import CurrentStep, Feedback, LiveModel
 
 is_training = attrgetter("training")
 _MOST_SENTINELS = 6
@@ -33,22 +30,22 @@ _REPEATED_PASSES = 3
 _RATES = ("p", "dropout", "attention_dropout", "drop_prob")
 
 
-class Modes(Collector):
+class Modes:
     """An ordinary step reads the flag of a few modules, and a change brings an audit, which reads them all."""
 
-    fact = Fact.MODES
-
-    def __init__(self, scene: Scene, others: Mapping[Fact, Any]) -> None:
-        super().__init__(scene, others)
+    def __init__(self, live: LiveModel, step: CurrentStep, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._feedback = feedback
         self._parts: dict[str, EvalPart] | None = None
         self._switches = 0
         self._look: Tracer | None = None
         self._has_looked = False
-        self._calls: tuple[TrainModeCall, ...] = ()
-        self.model_changed(grew=False)
+        self.validation_calls: tuple[TrainModeCall, ...] = ()
+        self.model_changed()
 
-    def model_changed(self, *, grew: bool) -> None:
-        model = self.scene.run.model
+    def model_changed(self) -> None:
+        model = self._live.run.model
         sensitive = [module for module in model.modules() if _depends_on_mode(module)]
         self._sensitive = weakref.WeakValueDictionary(enumerate(sensitive))
         self._sampled = list(map(weakref.ref, [model, *sensitive[:: max(1, len(sensitive) // _MOST_SENTINELS)]]))
@@ -58,31 +55,28 @@ class Modes(Collector):
         if (flags := self._read_flags()) != self._flags:
             self._flags, self._switches = flags, self._switches + 1
             if self._switches <= _MOST_SWITCHES:
-                self.scene.request(Need.AUDIT, self.scene.step + 1)
+                self._feedback.request(Need.AUDIT, self._step.number + 1)
 
     def _read_flags(self) -> list[bool]:
         return [getattr(module(), "training", True) for module in self._sampled]
 
     def before_update(self, reader: GradReader, norms: Floats) -> None:
         self._parts = self._parts or {}
-        if not all(map(is_training, (self.scene.run.model, *self._sensitive.values()))):
+        if not all(map(is_training, (self._live.run.model, *self._sensitive.values()))):
             trained = set(reader.history.slots[norms > 0].tolist())
-            self._parts.update((part.name, part) for part in self._in_eval_mode("", self.scene.run.model, trained))
+            self._parts.update((part.name, part) for part in self._in_eval_mode("", self._live.run.model, trained))
 
-    def step_ends(self, fields: Fields) -> None:
-        if self._parts is not None:
-            fields["eval_parts"], self._parts = tuple(self._parts.values()), None
-
-    def describe(self, fields: Fields) -> None:
-        fields["validation"] = self._calls
+    def step_ends(self) -> tuple[EvalPart, ...] | None:
+        parts, self._parts = self._parts, None
+        return None if parts is None else tuple(parts.values())
 
     def validation_batch_starts(self) -> None:
         """Only the first validation batch of a fit is looked at."""
-        if not self._has_looked and not self.others[Fact.TRACE].obstacle:
+        if not self._has_looked:
             self._has_looked = True
             only = Kind.DROPOUT | Kind.NORMALISATION | Kind.ATTENTION
-            subject = Subject([], only=only, detach_if_abandoned=self.scene.run.detach_if_abandoned)
-            self._look = Tracer(subject, self.scene.registry.slots_of_module)
+            subject = Subject([], only=only, detach_if_abandoned=self._live.run.detach_if_abandoned)
+            self._look = Tracer(subject, self._live.registry.slots_of_module)
             self._look.start()
             self._look.batch_starts()
 
@@ -91,14 +85,14 @@ class Modes(Collector):
             return
         trace, self._look = look.close(), None
         if look.error:
-            self.scene.boundary.fail("the tracer", look.error)
+            self._feedback.boundary.fail("the tracer", look.error)
         # Dropout layers that are switched on one by one, under a model in eval mode, are on for a reason.
-        by_hand = not self.scene.run.model.training and any(
+        by_hand = not self._live.run.model.training and any(
             m.training and "Dropout" in type(m).__name__ for m in self._sensitive.values()
         )
         sampling = by_hand or min(trace.called.values(), default=0) >= _REPEATED_PASSES
-        self._calls = tuple(dict.fromkeys(filter(None, (_in_train_mode(op, sampling) for op in trace.ops))))
-        self.scene.state.worth_judging |= bool(self._calls)
+        self.validation_calls = tuple(dict.fromkeys(filter(None, (_in_train_mode(op, sampling) for op in trace.ops))))
+        self._step.worth_judging |= bool(self.validation_calls)
 
     def close(self) -> None:
         if self._look:
@@ -110,7 +104,7 @@ class Modes(Collector):
             for name, child in module.named_children():
                 yield from self._in_eval_mode(f"{path}.{name}" if path else name, child, trained)
             return
-        slots = trained.intersection(self.scene.registry.slots_of(module.parameters()))
+        slots = trained.intersection(self._live.registry.slots_of(module.parameters()))
         if slots and "running_mean" not in buffers_of(module):
             affected = dict.fromkeys(type(part).__name__ for part in module.modules() if _depends_on_mode(part))
             yield EvalPart(unwrapped(path), tuple(sorted(slots)), tuple(affected))

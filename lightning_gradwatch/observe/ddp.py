@@ -1,0 +1,42 @@
+"""Collects what only matters under DDP: gradients that it waits for in vain, and weights that differ between ranks."""
+
+from __future__ import annotations
+
+from itertools import compress
+
+import numpy as np
+
+from ..core.arrays import Mask
+from ..core.fingerprints import Fingerprints
+from ..core.record import Checksums
+from .state import LiveModel
+
+
+def lacking_gradients(live: LiveModel, step: int) -> Mask | None:
+    """Return the parameters whose gradient DDP still waits for, if it is about to fail for that."""
+    params, replicas = live.params, live.run.replicas
+    if replicas is None or not replicas.waits_for_all:
+        return None
+    now = params.exists & (params.last_step == step)
+    unused = now & params.is_none & params.trainable & ~params.dropped
+    if unused.any() and (now & ~params.is_none).any() and replicas.still_waits():
+        return unused & _among(live, replicas.reduced)
+    return None
+
+
+def unreduced(live: LiveModel) -> Mask | None:
+    """Return the tensors whose gradient DDP does not average."""
+    return ~_among(live, live.run.replicas.reduced) if live.run.replicas else None
+
+
+def checksums(live: LiveModel, weights: Fingerprints) -> Checksums | None:
+    """Return the checksum of each weight and the norm of its gradient, for the ranks to compare."""
+    if live.run.replicas is None:
+        return None
+    compared = ~live.params.is_buffer & ~_among(live, live.run.replicas.independent)
+    figures = zip(weights.checksums.tolist(), live.params.norm.tolist(), strict=True)
+    return dict(compress(zip(live.params.names, figures, strict=True), compared))
+
+
+def _among(live: LiveModel, ids: frozenset[int]) -> Mask:
+    return np.array([id(tensor) in ids for tensor in live.registry.tensors], bool)

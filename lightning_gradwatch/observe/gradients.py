@@ -1,0 +1,176 @@
+"""Accounts for the steps that are not like the one before: other gradients are None or zero, or some are not finite."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core.arrays import Floats, Mask
+from ..core.changes import GradEvents
+from ..core.facts import Hidden
+from ..core.naming import listing
+from ..core.record import NonFinite, Outcome
+from ..core.suspicion import Need
+from ..measure.readable import kind_of
+from .grad_reader import UNDERFLOWS, GradReader, Phase
+from .losses import loss_value
+from .state import CurrentStep, Feedback, LiveModel, Measurements
+
+_OVERFLOWS = 1e19
+"""Above this, a float32 norm is infinite although the values are not."""
+_IN_BACKWARD = Hidden(
+    "hidden",
+    "an optimizer steps inside the backward pass, where its gradients cannot be checked",
+    "for every check, run a few steps in a single process, without that",
+)
+_IN_A_GRAPH = Hidden(
+    "graph",
+    "a part of the step was captured as a graph for the device, and the replays of that are not checked",
+    "for every check, run a few steps without the graph",
+)
+_NO_WRAPPER = Hidden(
+    "no_wrapper",
+    "the process group has several ranks, but the model is in no DDP or FSDP wrapper, so the ranks are not compared",
+    "nothing to do if your code averages the gradients; otherwise wrap the model, and train and watch the wrapper",
+)
+
+
+class Gradients:
+    """Keeps the table of parameters up to date with each optimizer's steps."""
+
+    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._measured = measured
+        self._feedback = feedback
+        self._nonfinite: NonFinite | None = None
+        self._stepped_in_backward: set[int] = set()
+        self._second_step_seen = self._in_a_graph = False
+
+    def account(self, reader: GradReader, *, scaled: bool) -> Floats | NonFinite | None:
+        """Returns the norms that the update will use, or the event if it was about to apply a non-finite gradient."""
+        history = reader.history
+        params = self._live.params
+        if history.weights_nonfinite and not reader.total < math.inf:
+            history.lose(self._step.number, reader.total)
+            return None
+        history.fold()
+        seen, used = reader.confirm(everything=reader.audited and not self._step.plan.log)
+        if not np.isfinite(used).all():
+            return self._lose(reader, used if np.isfinite(seen).all() else seen, skipped=scaled)
+        slots = history.slots
+        if len(cleaned := slots[~np.isfinite(seen) & (used < _OVERFLOWS)]):
+            self._nonfinite = NonFinite(Outcome.CLEANED, params.mask(cleaned))
+            self._step.worth_judging |= not params.had_nonfinite_cleaned[cleaned].all()
+            params.had_nonfinite_cleaned[cleaned] = True
+        params.trainable[slots] = np.array([tensor.requires_grad for tensor in reader.tensors], bool) | (used > 0)
+        came_back, resting = slots[(params.absent[slots] > 0) & (used > 0)], (params.resting_since >= 0).sum()
+        reader.note_settings()
+        history.add(self._step.number, used, None if self._live.run.scaler else self._step.loss)
+        params.dropped[slots[(seen > UNDERFLOWS) & (used <= 0)]] = True
+        recovers = history.weights_nonfinite or (len(came_back) > 0 and bool(self._feedback.flagged()[came_back].any()))
+        self._step.worth_judging |= recovers or resting != (params.resting_since >= 0).sum() or history.idle == 1
+        history.weights_nonfinite = False
+        return used
+
+    def account_for_missed_step(self, reader: GradReader) -> None:
+        """The loop announced a step that torch's hooks did not see: a scaler skipped it, or the optimizer has none."""
+        norms, reader.phase = reader.measured(), Phase.WAITING
+        if not np.isfinite(norms).all():
+            if self._live.run.scaler is not None:
+                self._lose(reader, norms, skipped=True)
+        elif not reader.hooked:
+            self._live.params.writes_hidden[reader.history.slots] = reader.unaudited = True
+            reader.history.add(self._step.number, norms, self._step.loss)
+
+    def note_second_step(self, reader: GradReader) -> None:
+        same_gradient = self._live.run.automatic or (reader.total > 0 and reader.total in reader.history.totals)
+        if same_gradient and not self._second_step_seen:
+            self._second_step_seen = True
+            for wait in (1, 2, 3):
+                self._feedback.request(Need.AUDIT, self._step.number + wait)
+
+    def note_step_in_backward(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            self._stepped_in_backward.update(self._live.registry.slots_of(group["params"]))
+
+    def note_graph_capture(self) -> None:
+        """A replay updates the weights without a call that could be seen."""
+        self._in_a_graph = self._step.worth_judging = True
+        self._live.params.writes_hidden[:] = True
+
+    def saw_losses(self, losses: list[Tensor]) -> None:
+        if self._step.audited_loss is None and losses:
+            self._step.audited_loss = losses[0].detach()
+
+    def model_grew(self) -> None:
+        self._nonfinite = None
+
+    def step_ends(self) -> NonFinite | None:
+        """Returns the non-finite gradient of this step that was skipped or cleaned, if there was one."""
+        for reader in self._live.optimizers.readers:
+            reader.due |= self._step.plan.log and reader.history.last_step != self._step.number
+        if self._step.audit_is_open:
+            self._measured.note_losses(self._measured.losses.read() or self._announced_loss())
+        if slots := list(self._stepped_in_backward):
+            self._live.params.updated_externally[slots] = self._live.params.writes_hidden[slots] = True
+        event, self._nonfinite = self._nonfinite, None
+        return event
+
+    def without_optimizer(self, events: GradEvents | None) -> Mask:
+        """Return the tensors that have a gradient and no optimizer, and note those that wait for a first step."""
+        params = self._live.params
+        # Where the backward passes were followed, they show which gradients still wait for a first step.
+        # DeepSpeed gives out those of its one optimizer only before the step.
+        unstepped = ~params.optimized if events or self._live.source.one_optimizer else params.last_step < 0
+        fed = params.nothing()
+        if len(slots := np.flatnonzero(params.exists & params.trainable & unstepped)):
+            tensors: list[Any] = [self._live.registry.tensors[slot] for slot in slots.tolist()]
+            fed[slots] = ~(self._live.source.grad_norms(tensors) <= 0)
+        params.owed_since[(events.received if events else fed) & (params.owed_since < 0)] = self._step.number
+        params.owed_since[params.last_step >= 0] = -1
+        return fed & ~params.optimized
+
+    def hidden(self) -> list[Hidden]:
+        hidden = [_IN_BACKWARD] if self._stepped_in_backward else []
+        if self._in_a_graph:
+            hidden.append(_IN_A_GRAPH)
+        if self._live.params.unreadable.any():
+            hidden.append(self._unreadable())
+        if self._live.run.lacks_wrapper:
+            hidden.append(_NO_WRAPPER)
+        return hidden
+
+    def _unreadable(self) -> Hidden:
+        params, tensors = self._live.params, self._live.registry.tensors
+        slots = np.flatnonzero(params.unreadable).tolist()
+        kinds = dict.fromkeys(kind_of(tensor) for slot in slots if (tensor := tensors[slot]) is not None)
+        names = listing([params.names[slot] for slot in slots])
+        reason = f"{names} cannot be read ({', '.join(kinds)}), and {'is' if len(slots) == 1 else 'are'} left out"
+        return Hidden("unreadable", reason, "nothing to do: the rest of the model is checked as usual")
+
+    def _announced_loss(self) -> dict[int, float]:
+        """For a loop that does not hand its losses over: the first that went into `backward` on this step."""
+        scale = self._live.run.scaler.get_scale() if self._live.run.scaler else 1.0
+        if self._step.audited_loss is None or not scale:
+            return {}
+        return {self._step.number: loss_value(self._step.audited_loss) / scale}
+
+    def _lose(self, reader: GradReader, norms: Floats, *, skipped: bool) -> NonFinite | None:
+        history = reader.history
+        bad = self._live.params.mask(history.slots[~np.isfinite(norms)])
+        history.lose(self._step.number, reader.total)
+        self._step.worth_judging = True
+        if skipped:
+            scale = self._live.run.scaler.get_scale() if self._live.run.scaler else reader.scale
+            self._nonfinite = NonFinite(Outcome.SKIPPED, bad, history.skipped, scale)
+            return None
+        if self._live.skipper:
+            self._live.skipper.drop(reader.optimizer)
+            return NonFinite(Outcome.DROPPED, bad, history.skipped)
+        history.weights_nonfinite = True
+        return NonFinite(Outcome.APPLIED, bad, history.skipped)

@@ -1,0 +1,96 @@
+"""The state that the parts of the observer work on. Each part is given only the pieces that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ..compat.devices import Devices
+from ..core.arrays import Mask
+from ..core.boundary import Boundary
+from ..core.facts import Fact
+from ..core.loss import LossHistory
+from ..core.params import Params
+from ..core.plan import SKIPPED, Plan
+from ..core.stats_table import StatsTable
+from ..core.suspicion import Need
+from ..core.timeline import Timeline
+from ..distributed.sources import ShardedSource, TensorSource
+from ..measure.histograms import Histogram
+from ..options.schema import Options
+from .losses import Losses
+from .optimizer_registry import OptimizerRegistry
+from .param_registry import ParamRegistry
+from .run import Run
+from .skipping import Skipper
+
+
+class LiveModel:
+    """The model and the optimizers that are being trained, and the table of their tensors."""
+
+    def __init__(self, run: Run, options: Options, params: Params, timeline: Timeline) -> None:
+        self.run = run
+        self.options = options
+        self.params = params
+        self.source = ShardedSource(run.model, run.shards, run.ranks) if run.shards and run.ranks else TensorSource()
+        self.registry = ParamRegistry(run.model, params, options.frozen_patterns, self.source)
+        self.devices = Devices(self.registry.tensors)
+        self.optimizers = OptimizerRegistry(run.optimizers, self.registry, self.source, timeline.params)
+        self.skipper = Skipper(run.model) if options.skip_nonfinite else None
+
+
+@dataclass(slots=True)
+class CurrentStep:
+    """What is known of the step that is running."""
+
+    number: int
+    plan: Plan = SKIPPED
+    loss: Tensor | None = None
+    """The first loss that the loop announced."""
+    audited_loss: Tensor | None = None
+    audit_is_open: bool = False
+    worth_judging: bool = False
+    """Something has changed, so the checks run although the plan does not ask for it."""
+
+    def clear(self) -> None:
+        self.loss = self.audited_loss = None
+        self.audit_is_open = self.worth_judging = False
+
+
+@dataclass
+class Measurements:
+    """What has been measured so far, for the outputs and the checkpoint."""
+
+    earlier_steps: int
+    """Adding this to a step's number gives the steps watched before it, those of a resumed checkpoint included."""
+    timeline: Timeline = field(default_factory=Timeline)
+    stats: StatsTable = field(default_factory=StatsTable)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    loss: LossHistory = field(default_factory=LossHistory)
+    losses: Losses = field(default_factory=Losses)
+
+    def watched_steps(self, step: int) -> int:
+        return self.earlier_steps + step + 1
+
+    def note_losses(self, losses: Mapping[int, float]) -> None:
+        self.loss = self.loss.after(losses)
+        for step, value in losses.items():
+            self.timeline.loss.add(step, value)
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """The few calls that go from measuring back to the engine."""
+
+    finished_with: Callable[[Fact], Mask]
+    """Returns the tensors for which no check needs a fact any more."""
+    flagged: Callable[[], Mask]
+    """Returns the tensors that an open fault names."""
+    request: Callable[[Need, int], None]
+    """Asks for a closer look at a step."""
+    guard: Callable[..., Any]
+    """Runs a measurement that one of torch's hooks starts."""
+    boundary: Boundary

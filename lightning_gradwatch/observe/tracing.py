@@ -1,0 +1,224 @@
+"""Opens and closes the tracer around a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..analysis.collapse import ALIKE, spreads
+from ..analysis.inputs import input_scale
+from ..compat.tensors import without_function_modes
+from ..core.facts import HIDDEN_BY_COMPILING, Fact, Hidden
+from ..core.record import InputScale, NonFinite
+from ..core.statistics import rms
+from ..core.trace import Trace
+from ..measure.statistics import exact_norms
+from ..trace.compiled import runs_compiled_code
+from ..trace.probe import probe
+from ..trace.recorder import Subject
+from ..trace.tracer import Tracer
+from .grad_events import GradEventsCollector
+from .grad_reader import GradReader
+from .run import attempt
+from .state import CurrentStep, Feedback, LiveModel
+from .unregistered import UnregisteredSearch
+
+_MOST_FAILURES = _MOST_REPLAYS = 3
+_TRACED_MICRO_BATCHES = 3
+"""Of an accumulation window, beside its last batch."""
+_COMPILED = Hidden(
+    "compiled",
+    "compiled code cannot be traced",
+    "run once without `torch.compile`, or use `assert_trains`, for every check and line",
+    HIDDEN_BY_COMPILING,
+)
+
+
+class Tracing:
+    """A trace is opened when the step before it ends, so that it sees the writes between the batches."""
+
+    def __init__(
+        self,
+        live: LiveModel,
+        step: CurrentStep,
+        feedback: Feedback,
+        events: GradEventsCollector | None,
+        search: UnregisteredSearch | None,
+        saw_losses: Callable[[list[Tensor]], None],
+    ) -> None:
+        self._live = live
+        self._step = step
+        self._feedback = feedback
+        self._events = events
+        self._search = search
+        self._saw_losses = saw_losses
+        self.tracer: Tracer | None = None
+        self.lingering: list[Tracer] = []
+        """Closed during a backward pass, where a mode cannot leave the stack."""
+        self._failures = self._batches = self._replays = self._nonfinite_replays = 0
+        self._met_compiled_code = self._outputs_are_alike = False
+        self.inputs: InputScale | None = None
+
+    @property
+    def obstacle(self) -> str:
+        """Why no step can be traced, and how to get the line all the same; empty if one can."""
+        if not self._live.options.explain:
+            return "`GradWatch(explain=True)` will give the line"
+        if self._failures >= _MOST_FAILURES:
+            return "the tracer has been turned off by an internal error"
+        if not self._compiled:
+            return ""
+        can_ask = self._live.run.automatic and self._live.options.explain != "replay"
+        return _COMPILED.help + ('; `explain="replay"` may give this line' if can_ask else "")
+
+    @property
+    def can_replay(self) -> bool:
+        """Only compiling keeps the step from being traced, and an uncompiled replay would get round that."""
+        return self._live.run.replayer is not None and self._failures < _MOST_FAILURES and self._compiled
+
+    def replay(self) -> Trace | None:
+        """Of the latest batch, as if it had been traced and its update had followed."""
+        if self._live.run.replayer is None or self._replays >= _MOST_REPLAYS:
+            return None
+        self._replays += 1
+        subject = Subject(self._live.registry.tensors, learns=self._learns)
+        if trace := attempt(self._live.run.replayer.trace_step, subject, self._live.registry.slots_of_module)[0]:
+            trace.pass_of = dict.fromkeys(np.flatnonzero(self._live.params.optimized).tolist(), len(trace.passes) - 1)
+            probe(trace)
+        return trace
+
+    def open(self) -> None:
+        if self.tracer is None and not self.obstacle:
+            events, search = self._events, self._search
+            subject = Subject(
+                self._live.registry.tensors,
+                learns=self._learns,
+                holds_unused_gradient=lambda slot: events is not None and events.is_unused(slot),
+                saw_backward=self._saw_losses,
+                saw_leaves=lambda leaves: search.consider(leaves) if search else None,
+                saw_gradient_taken=lambda tensors: search.mark_handled(tensors) if search else None,
+                detach_if_abandoned=self._live.run.detach_if_abandoned,
+                spreads=self._outputs_are_alike,
+            )
+            self.tracer = Tracer(
+                subject, self._live.registry.slots_of_module, thorough=self._live.options.explain == "always"
+            )
+            self._batches = 0
+            self.tracer.start()
+
+    def batch_starts(self, batch: Any, *, ends_step: bool) -> None:
+        if self.tracer and self.tracer.met_compiled_code and not self.tracer.recorder.in_batch:
+            self.close()  # it ran between two batches, which says nothing about the step
+        if self._step.plan.trace:
+            self.open()
+        if self.tracer:
+            self._batches += 1
+            self.tracer.batch_starts()
+            if self._live.run.tensors_of:
+                with without_function_modes():
+                    self.tracer.recorder.mark_batch(*self._live.run.tensors_of(batch))
+            if ends_step or self._batches <= _TRACED_MICRO_BATCHES:
+                self.tracer.resume()
+            else:
+                self.tracer.pause()
+
+    def before_update(self, reader: GradReader) -> None:
+        if self.tracer:
+            self.tracer.recorder.stepped(reader.history.slots.tolist())
+
+    def finish(self) -> Trace | None:
+        """Close the tracer, and return its trace if that is whole."""
+        if (tracer := self.tracer) is None:
+            return None
+        trace = self._feedback.boundary.run("the tracer", tracer.close)
+        self._failures += 1 if trace is None else 0
+        self._met_compiled_code |= tracer.met_compiled_code
+        self.close()
+        if trace is None or tracer.error or tracer.met_compiled_code:
+            return None
+        self._feedback.boundary.run("the probe", probe, trace)
+        self._feedback.boundary.run("the probe", self._remember, trace)
+        return trace
+
+    def step_ends(
+        self,
+    ) -> Trace | None:
+        params = self._live.params
+        if trace := self.finish():  # an earlier callback may clear a gradient before any hook of ours sees it
+            absent = np.flatnonzero(params.learning & (params.absent > 0)).tolist()
+            params.dropped[[slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)]] = True
+        return trace
+
+    def hidden(self) -> list[Hidden]:
+        return [_COMPILED] if self._live.options.explain and self._compiled else []
+
+    def model_changed(self) -> None:
+        vars(self).pop("_holds_compiled_code", None)
+
+    def close(self) -> None:
+        if tracer := self.tracer:
+            self.tracer, self.lingering = None, [*self.lingering, tracer]
+            if tracer.error:
+                self._failures += 1
+                self._feedback.boundary.fail("the tracer", tracer.error)
+        for tracer in self.lingering:
+            tracer.detach()
+        self.lingering = [tracer for tracer in self.lingering if tracer.entered]
+
+    @property
+    def _compiled(self) -> bool:
+        return self._met_compiled_code or self._holds_compiled_code
+
+    @cached_property
+    def _holds_compiled_code(self) -> bool:
+        run = self._live.run
+        return not self._live.options.runs_eagerly and (run.calls_compiled_code or runs_compiled_code(run.model))
+
+    def _learns(self, slot: int) -> bool:
+        return bool(self._live.params.optimized[slot] and not self._live.params.must_not_change[slot])
+
+    def _remember(self, trace: Trace) -> None:
+        self.inputs = input_scale(trace) or self.inputs
+        with np.errstate(all="ignore"):
+            self._outputs_are_alike = any(spread.value < ALIKE for spread in spreads(trace))
+
+    def explained(self, event: NonFinite) -> NonFinite:
+        """Add this step's trace to a non-finite gradient, or that of a replay if the user has asked for one."""
+        params = self._live.params
+        sizes = rms(exact_norms(self._live.registry.readable()), params.size)
+        bad_weights = ~np.isfinite(sizes) & ~params.is_buffer & params.optimized
+        params.weight_rms[:] = sizes
+        params.first_weight_rms[params.last_step < 0] = sizes[params.last_step < 0]
+        trace, reason = self.finish(), ""
+        is_news = (event.params & ~self._feedback.finished_with(Fact.NONFINITE_CAUSE)).any()
+        if trace is None and is_news and not bad_weights.any():
+            trace, reason = self._replay_nonfinite(event)
+        return replace(event, bad_weights=bad_weights, trace=trace, untraced_because=reason)
+
+    def _replay_nonfinite(self, event: NonFinite) -> tuple[Trace | None, str]:
+        """Returns the trace, or why there is none."""
+        hint, replayer = self._ways_to_the_line(), self._live.run.replayer
+        if replayer is None:
+            return None, hint
+        self._nonfinite_replays += 1
+        if self._nonfinite_replays > _MOST_REPLAYS:
+            return None, f"{_MOST_REPLAYS} earlier batches have been replayed, and this one is not; {hint}"
+        slots = np.flatnonzero(event.params).tolist()
+        trace, reason = attempt(replayer.trace_nonfinite, self._live.registry.tensors, slots)
+        return trace, reason and f"a replay of the batch could not find the line, as {reason}; {hint}"
+
+    def _ways_to_the_line(self) -> str:
+        run, options = self._live.run, self._live.options
+        if options.capture:
+            return "`replay` of the captured step gives the line"
+        ways = ["`capture=True` saves the step for `replay`"]
+        if run.automatic and not run.shards and options.explain != "replay":
+            ways.insert(0, '`explain="replay"` runs the batch again on a copy')
+        elif not (self.obstacle or run.shards):
+            ways.append('`explain="always"` traces every step')
+        return f"to get the line, {', or '.join(ways)}"
