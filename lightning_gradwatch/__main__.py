@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -27,12 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BadReport as error:
         print(printable(without_password(f"gradwatch: {error}")), file=sys.stderr)
         return _BAD_INPUT
-    encoding = sys.stdout.encoding or "utf-8"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        print(
-            without_password("\n".join(map(printable, text))).encode(encoding, "backslashreplace").decode(encoding),
-            flush=True,
-        )
+        print(without_password("\n".join(map(printable, text))), flush=True)
     except BrokenPipeError:  # such as that into `head`. Python would try again to flush when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return _SOMETHING if found else _NOTHING

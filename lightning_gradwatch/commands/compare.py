@@ -43,11 +43,8 @@ def _limits(a: Report, b: Report, shared_steps: bool) -> Iterator[str]:
         if checks := list(dict.fromkeys(fault.check for fault in other.faults if not run.ran(fault.check))):
             yield f"Not compared: the findings of {listing(checks)}, which {side} did not check."
         if run.model is None:
-            yield (
-                f"Not compared: {side} is from GradWatch {run.package_version}, which recorded no settings, "
-                "and the layers only at the last step."
-            )
-    if not shared_steps:
+            yield f"Not compared: the model, settings and layers, as {side} is from GradWatch {run.package_version}."
+    if not shared_steps and a.model is not None and b.model is not None:
         yield "Not compared: the layers, as the runs have no measured step in common."
 
 

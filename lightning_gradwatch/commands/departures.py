@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from ..core.arrays import Floats
-from ..core.naming import part_of_a_block
 from .reports import Span
 
-_DEPARTS = 1.0
-"""The usual limit for the median gap over a stretch of bins."""
+_DEPARTS, _DEPARTS_IF_NOISY = 1.0, 1.5
+"""The limit for a gap. The higher one holds for a tiny layer, and once a run has converged."""
 _STAYS_APART = 0.7
-"""The share of the limit that no bin of a stretch falls below."""
-_FEWEST_SAMPLES, _FEWEST_STEPS, _FEWEST_STEPS_AT_THE_END, _FEWEST_STEPS_ABSENT = 3, 10, 5, 20
-_LONG_SHARE, _FAR_BEYOND = 1 / 3, 1.8
-_FEWEST_VALUES, _MORE_FOR_FEW_VALUES = 8, 1.5
+"""No bin of a stretch falls below this share of the limit."""
+_FEWEST_MEASUREMENTS, _FEWEST_STEPS_ABSENT = 3, 20
+_LONG_SHARE = 1 / 3
+"""Seeds leave a plateau at different steps, so a stretch that ends must cover this share of the steps."""
+_FEWEST_VALUES = 8
 """The gradient of a single gate or slope passes through zero, where its logarithm jumps."""
-_FEWEST_PEERS, _TIMES_THE_SCATTER = 6, 5.0
+_MANY_LAYERS, _TIMES_THE_SCATTER = 8, 5.0
+"""If neighbouring layers differ all through a model, as behind learnt gates, the limit is this many times that."""
 _NOISE_ORDERS = 5.0
 """A gradient so far below the model's larger ones is rounding noise, whose size means nothing."""
 _CONVERGED = 0.8
 """Once a run has shed this share of its loss, its gradients fall by orders, and at a time that chance decides."""
-_ONCE_CONVERGED = 1.5
-"""The limit from then on, as single layers scatter more too."""
 _EXACT_FIT = 0.999
 """From here on, a gradient may be exactly zero because nothing is left to learn."""
-_COMMON_QUANTILE = 0.1
 
 
 class Departure(NamedTuple):
@@ -51,15 +48,16 @@ def departures(
     first: Floats,
     second: Floats,
     progress: Sequence[Floats],
-    layers: Mapping[str, int],
+    sizes: Sequence[int],
     *,
     sampled: bool,
 ) -> list[Departure]:
-    """
+    """Find the layers that stay ten times apart to the end, or for a third of the steps.
+
     Args:
         first, second: The levels of each run, by layer and bin.
         progress: For each run and bin, the share of its loss that it has shed.
-        layers: Their names and sizes.
+        sizes: The number of values in each layer.
         sampled: A bin may hold one step's value, and not the mean of all its steps.
     """
     if not first.size:
@@ -68,12 +66,14 @@ def departures(
     gaps, larger = second - first, np.fmax(first, second)
     reference = np.sort(np.nan_to_num(larger, nan=-np.inf), 0)[int(0.9 * len(larger))]
     gaps[larger < reference - _NOISE_ORDERS] = np.nan
-    # What all layers share is no departure if the run with the smaller gradients has converged.
-    common = _common_gap(gaps)
+    # What nine layers in ten share is no departure if it is small, or if the run with smaller gradients has converged.
+    common = np.clip(0, _over_layers(gaps, 0.1), _over_layers(gaps, 0.9))
     is_innocent = np.where(common < 0, has_converged[1], has_converged[0]) | (abs(common) < _DEPARTS)
     own = gaps - np.where(is_innocent, common, 0)
-    limits = np.maximum(np.where(np.any(has_converged, 0), _ONCE_CONVERGED, _DEPARTS), _scatter(gaps, list(layers)))
-    limits[np.array(list(layers.values())) < _FEWEST_VALUES] *= np.inf if sampled else _MORE_FOR_FEW_VALUES
+    is_noisy = np.any(has_converged, 0) | (np.array(sizes) < _FEWEST_VALUES)[:, None]
+    limits = np.where(is_noisy, _DEPARTS_IF_NOISY, _DEPARTS)
+    if len(gaps) >= _MANY_LAYERS:
+        limits = np.maximum(limits, _TIMES_THE_SCATTER * _over_layers(abs(np.diff(gaps, axis=0)), 0.5))
     own = np.where(abs(own) < abs(gaps), own, gaps) / limits
     suspects = np.flatnonzero((abs(own) >= 1).any(1)).tolist()
     found = (_longest_stretch(layer, spans, gaps[layer], own[layer], sampled) for layer in suspects)
@@ -93,29 +93,13 @@ def absences(spans: Sequence[Span], first: Floats, second: Floats, progress: Seq
                 yield Departure(layer, orders, begins, *_onset(spans, shares[layer], begins))
 
 
-def _common_gap(gaps: Floats) -> Floats:
-    """For each bin, the gap that nine layers in ten have at least."""
-    common = np.zeros(gaps.shape[1])
-    for at, column in enumerate(gaps.T):
-        if len(known := np.sort(column[~np.isnan(column)])):
-            edge = int(_COMMON_QUANTILE * len(known))
-            common[at] = np.clip(0, known[edge], known[-1 - edge])
-    return common
-
-
-def _scatter(gaps: Floats, names: Sequence[str]) -> Floats:
-    """A limit for layers whose like in the other blocks all differ, as those behind learnt gates do between seeds."""
-    peers: defaultdict[str, list[int]] = defaultdict(list)
-    for layer, name in enumerate(names):
-        peers[part_of_a_block(name)].append(layer)
-    scatter = np.zeros_like(gaps)
-    for group in (group for group in peers.values() if len(group) >= _FEWEST_PEERS):
-        # Neighbours are compared, so that one block, or a step in the depth, leaves the median alone. In a plain
-        # Sequential, a layer's like may be two or three places away.
-        rows = np.nan_to_num(gaps[group])
-        by_bin = np.min([np.median(abs(rows[lag:] - rows[:-lag]), 0) for lag in range(1, min(4, len(group) // 3))], 0)
-        scatter[group] = _TIMES_THE_SCATTER * np.maximum(by_bin, np.median(by_bin))
-    return scatter
+def _over_layers(values: Floats, quantile: float) -> Floats:
+    return np.array(
+        [
+            np.nanquantile(column, quantile, method="nearest") if np.isfinite(column).any() else 0.0
+            for column in values.T
+        ]
+    )
 
 
 def _longest_stretch(layer: int, spans: Sequence[Span], gaps: Floats, own: Floats, sampled: bool) -> Departure | None:
@@ -127,24 +111,15 @@ def _longest_stretch(layer: int, spans: Sequence[Span], gaps: Floats, own: Float
         bins = list(group)
         # It may have begun inside its first bin.
         size = abs(float(np.median(own[bins[1:] or bins])))
-        if side and size >= 1 and len(bins) > len(best) and _lasts(spans, bins, measured, size, sampled):
+        steps, all_steps = (spans[some[-1]][1] - spans[some[0]][0] + 1 for some in (bins, measured))
+        measurements = len(bins) if sampled else steps
+        lasts = measurements >= _FEWEST_MEASUREMENTS and (bins[-1] == measured[-1] or steps >= _LONG_SHARE * all_steps)
+        if side and size >= 1 and lasts and len(bins) > len(best):
             best = bins
     if not best:
         return None
     orders, until = float(np.median(gaps[best[1:] or best])), None if best[-1] == measured[-1] else spans[best[-1]][1]
     return Departure(layer, orders, best[0], *_onset(spans, gaps / orders, best[0]), until)
-
-
-def _lasts(spans: Sequence[Span], bins: list[int], measured: list[int], size: float, sampled: bool) -> bool:
-    """Seeds leave a plateau at different steps, so a stretch that ends must be long, or far beyond its limit."""
-    steps, all_steps = (spans[some[-1]][1] - spans[some[0]][0] + 1 for some in (bins, measured))
-    if sampled and len(bins) < _FEWEST_SAMPLES:
-        return False
-    if bins[-1] == measured[-1]:
-        return steps >= (
-            _FEWEST_SAMPLES if bins == measured else _FEWEST_STEPS if sampled else _FEWEST_STEPS_AT_THE_END
-        )
-    return steps >= _FEWEST_STEPS and (steps >= _LONG_SHARE * all_steps or size >= _FAR_BEYOND)
 
 
 def _onset(spans: Sequence[Span], shares: Floats, first: int) -> tuple[int, str]:

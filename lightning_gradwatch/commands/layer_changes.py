@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,14 +18,12 @@ from .reports import Report, Series, Span
 
 _ALIKE_ORDERS, _ALIKE_BINS = 0.5, 3
 """Layers share a line if their departures are no further apart than this in size and in onset."""
-_ONE_STEP_ORDERS = 1.5
-"""A single step is noisier than the mean over a bin."""
 
 
 def layer_changes(a: Report, b: Report, most_names: int) -> tuple[list[str], bool]:
-    """The largest first; and whether the runs have any step in common."""
+    """Return the lines, with the largest departure first, and whether any step could be compared."""
     if not (a.gradients and a.updates and b.gradients and b.updates):
-        return _from_the_older_fields(a, b, most_names)
+        return [], False
     names = [name for name in b.gradients.rows if name in a.gradients.rows]
     sizes: Counter[str] = Counter()
     for name, parameter in (b.model or {}).items():
@@ -39,16 +37,13 @@ def layer_changes(a: Report, b: Report, most_names: int) -> tuple[list[str], boo
         found = list(absences(*align(_absent(old), _absent(new), known), progress))
         if a.step != b.step:  # the model as a whole may have changed in the rest of the longer run's bin
             progress[0][-1:] = progress[1][-1:] = 1
-        layers = {name: sizes.get(name, sys.maxsize) for name in known}
-        found += departures(spans, first, second, progress, layers, sampled=what == "update" or _skips_steps(a, b))
+        layers = [sizes.get(name, sys.maxsize) for name in known]
+        skips_steps = any(run.options.get("check_every_n_steps", 1) != 1 for run in (a, b))
+        found += departures(spans, first, second, progress, layers, sampled=what == "update" or skips_steps)
         for group in _alike(found):
             subject = _subject(known, [departure.layer for departure in group], b, most_names)
             lines.append((_weight(group, len(known), what), f"{what} of {subject}: {_words(group)}"))
     return [line for _, line in sorted(lines, key=lambda line: -line[0])], shared
-
-
-def _skips_steps(*runs: Report) -> bool:
-    return any(run.options.get("check_every_n_steps", 1) != 1 for run in runs)
 
 
 def _levels(series: Series) -> Series:
@@ -112,39 +107,3 @@ def _factor(orders: Sequence[float]) -> str:
     shown = (sizes[0], sizes[-1]) if sizes[-1] - sizes[0] > _ALIKE_ORDERS else (sizes[len(sizes) // 2],)
     factors = " to ".join(figure(float(f"{10 ** min(size, 300):.2g}")) for size in shown)
     return f"{factors} times {'smaller' if orders[0] < 0 else 'larger'}"
-
-
-def _from_the_older_fields(a: Report, b: Report, most_names: int) -> tuple[list[str], bool]:
-    """0.1.0 kept the range of the total norm, the update ratio, and the gradients of the last step."""
-    lines = list(_at_the_last_step(a, b, most_names)) if a.step == b.step else []
-    shared = a.step == b.step
-    for what, old, new in (
-        ("gradient norm", a.grad_norm, b.grad_norm),
-        ("update ratio", a.update_ratio, b.update_ratio),
-    ):
-        spans, first, second = align(_levels(old), _levels(new), ["max"])
-        shared |= bool(spans)
-        # With no loss to tell, a run whose norm falls may simply have converged.
-        has_fallen = [(levels[0, :1] - levels[0] > 0.5).astype(float) for levels in (first, second)]
-        found = departures(spans, first, second, has_fallen, {"": sys.maxsize}, sampled=True)
-        lines += [f"{what} of the model: {_words([one])}" for one in found]
-    return lines, shared
-
-
-def _at_the_last_step(a: Report, b: Report, most_names: int) -> Iterator[str]:
-    squares: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(2))
-    for name in (name for name in b.stats if name in a.stats):
-        squares[owner(name) or name] += np.minimum([a.stats[name][0], b.stats[name][0]], 1e150) ** 2
-    orders = {
-        name: 0.5 * (math.log10(new) - math.log10(old)) for name, (old, new) in squares.items() if min(old, new) > 0
-    }
-    orders = {name: value for name, value in orders.items() if not math.isnan(value)}
-    layers, typical = list(orders), float(np.median(list(orders.values()) or [0]))
-    found = [
-        Departure(at, value, 0, a.step, "by")
-        for at, value in enumerate(orders.values())
-        if min(abs(value), abs(value - typical)) >= _ONE_STEP_ORDERS
-    ]
-    for group in sorted(_alike(found), key=lambda group: -max(abs(one.orders) for one in group)):
-        subject = _subject(layers, [one.layer for one in group], b, most_names)
-        yield f"gradient of {subject}: {_factor([one.orders for one in group])} in B, at the last step"

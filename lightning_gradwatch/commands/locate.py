@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-from contextlib import suppress
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -48,15 +47,6 @@ def _reports_below(files: AbstractFileSystem, root: str) -> list[str]:
     for near in (f"{_USUAL_FOLDER}/{_NAME}", _NAME):
         if files.isfile(f"{root}/{near}"):
             return [near]
-    found, folders = [], [""]
-    for _ in range(_DEEPEST):
-        parents, folders = folders, []
-        for parent in parents:
-            with suppress(PermissionError, FileNotFoundError):
-                for entry in files.ls(posixpath.join(root, parent), detail=True):
-                    name = posixpath.basename(entry["name"].rstrip("/"))
-                    if name == _NAME:
-                        found.append(posixpath.join(parent, name))
-                    elif entry["type"] == "directory" and not name.startswith("."):
-                        folders.append(posixpath.join(parent, name))
+    paths = (path for path in files.find(root, maxdepth=_DEEPEST) if posixpath.basename(path) == _NAME)
+    found = [path for path in (posixpath.relpath(path, root) for path in paths) if "/." not in f"/{path}"]
     return sorted([path for path in found if path.endswith(f"{_USUAL_FOLDER}/{_NAME}")] or found)

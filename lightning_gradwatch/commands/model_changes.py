@@ -17,11 +17,12 @@ _SHORTEST_PAUSE = 10
 
 
 def model_changes(a: Report, b: Report, most_names: int) -> Iterator[str]:
-    changes = _of_models(a.model, b.model) if a.model is not None and b.model is not None else _of_statistics(a, b)
+    if a.model is None or b.model is None:
+        return
     grouped: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for kind, detail, name in changes:
+    for kind, detail, name in _of_models(a.model, b.model):
         grouped[kind, detail].append(name)
-    tree = NameTree({*(a.model or a.stats), *(b.model or b.stats)})
+    tree = NameTree({*a.model, *b.model})
     for (kind, detail), names in grouped.items():
         yield f"{kind}: {listing(spans_of(tree.cover(names)), most_names)} ({detail or count(len(names), 'parameter')})"
     yield from _pauses(a, b, most_names)
@@ -29,7 +30,7 @@ def model_changes(a: Report, b: Report, most_names: int) -> Iterator[str]:
 
 def name_layers(run: Report, layers: Sequence[str], most: int) -> str:
     """By their parameters, as a layer may have further layers inside it."""
-    parameters, wanted = list(run.model or run.stats), set(layers)
+    parameters, wanted = list(run.model or ()), set(layers)
     members = [name for name in parameters if (owner(name) or name) in wanted]
     if len({owner(name) or name for name in members}) < len(wanted):  # a very deep model's layers share rows
         return listing(layers, most)
@@ -73,20 +74,3 @@ def _of_models(a: dict[str, Parameter], b: dict[str, Parameter]) -> Iterator[tup
 
 def _has_shapes(parameters: Iterable[Parameter]) -> bool:
     return any(len(parameter.shape) != 1 for parameter in parameters)
-
-
-def _of_statistics(a: Report, b: Report) -> Iterator[tuple[str, str, str]]:
-    """A report of 0.1.0 lists only what was trained. Its norm and RMS give the size."""
-    if not (a.stats and b.stats):
-        return
-    for name in (name for name in b.stats if name not in a.stats):
-        yield "added or unfrozen" if a.model is None else "unfrozen" if name in a.model else "added", "", name
-    for name in (name for name in a.stats if name not in b.stats):
-        yield "removed or frozen" if b.model is None else "frozen" if name in b.model else "removed", "", name
-    for name in (name for name in b.stats if name in a.stats):
-        old, new = (
-            round((norm / rms) ** 2) if 0 < rms <= norm < math.inf else 0
-            for norm, rms in (a.stats[name], b.stats[name])
-        )
-        if old and new and old != new:
-            yield "reshaped", f"{old:,} -> {new:,} values", name

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ..core.arrays import Floats
@@ -25,7 +25,8 @@ class BadReport(Exception):
     """Its text is one line, which names the file and what is wrong with it."""
 
 
-class Parameter(NamedTuple):
+@dataclass(frozen=True)
+class Parameter:
     """One tensor of the model, at the end of the run."""
 
     shape: tuple[int, ...]
@@ -34,11 +35,59 @@ class Parameter(NamedTuple):
     optimized: bool
 
 
-class Optimizer(NamedTuple):
-    """Its class, and the settings of each of its groups."""
+@dataclass(frozen=True)
+class Optimizer:
+    """An optimizer's class, and the settings of each of its groups."""
 
     name: str
     groups: list[dict[str, Any]]
+
+
+@dataclass
+class _Point:
+    """One bin of a curve. 0.1.0 gives neither its mean nor its first step."""
+
+    step: int
+    min: float | None
+    max: float | None
+    mean: float | None = None
+    first_step: int | None = None
+
+
+@dataclass
+class _History:
+    """The curves of a run."""
+
+    grad_norm: list[_Point]
+    loss: list[_Point] = field(default_factory=list)
+    lr: dict[str, list[_Point]] = field(default_factory=dict)
+
+
+@dataclass
+class _Layers:
+    """The size of each layer's gradient and update, by bin."""
+
+    steps: list[Span]
+    grad_rms: dict[str, list[float | None]]
+    update_rms: dict[str, list[float | None]]
+
+
+@dataclass
+class _Stored:
+    """The fields of `report.json` that the commands use. Those with a default are missing from reports of 0.1.0."""
+
+    package_version: str
+    step: int
+    outcome: str
+    verdict: str
+    findings: list[Finding]
+    history: _History
+    interrupted: bool = False
+    checks: list[str] | None = None
+    model: dict[str, Parameter] | None = None
+    layers: _Layers | None = None
+    setup: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class Series(NamedTuple):
@@ -63,10 +112,7 @@ class Report:
     checks: list[str] | None
     findings: list[Finding]
     """Without those that have since become more severe."""
-    stats: dict[str, tuple[float, float]]
-    """The latest norm and RMS of each trained parameter's gradient."""
     grad_norm: Series
-    update_ratio: Series
     loss: Series
     rates: dict[str, Series]
     model: dict[str, Parameter] | None
@@ -92,7 +138,10 @@ def read_report(run: str) -> Report:
         raise BadReport(f"{run or repr(run)} {error}") from None
     except Exception as error:  # each kind of file system has errors of its own
         raise BadReport(f"{run} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    data = _decoded(path, content)
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise BadReport(f"{path} is not a GradWatch report, or is cut off: {error}") from None
     if not isinstance(data, dict) or not {"schema_version", "package_version"} <= data.keys():
         raise BadReport(f"{path} is not a GradWatch report")
     if isinstance(schema := data["schema_version"], int) and schema > REPORT_SCHEMA:
@@ -104,80 +153,53 @@ def read_report(run: str) -> Report:
         raise BadReport(f"{path} is not a GradWatch report: its schema_version is {schema!r:.40}")
     try:
         return _parsed(path, data)
-    except KeyError as error:
-        raise BadReport(f"{path} is damaged: it lacks {error}") from None
-    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+    except (msgspec.ValidationError, KeyError, ValueError) as error:
         raise BadReport(f"{path} is damaged: {error!s:.200}") from None
 
 
-def _decoded(path: str, content: bytes) -> Any:
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        if not content.strip():
-            raise BadReport(f"{path} is empty") from None
-        if content.lstrip().startswith(b"{") and (b'"schema_version"' in content[:100] or len(content) < 20):
-            raise BadReport(f"{path} is cut off or damaged: {error}") from None
-        raise BadReport(f"{path} is not a GradWatch report: it is not JSON") from None
-
-
 def _parsed(path: str, data: Mapping[str, Any]) -> Report:
-    history, layers, setup, step = data["history"], data.get("layers"), dict(data.get("setup", {})), int(data["step"])
-    optimizers = setup.pop("optimizers", None)
-    ending = "was interrupted at" if data.get("interrupted") else _ENDINGS.get(data["outcome"], "ended at")
-    findings = list(map(Finding.from_dict, data["findings"]))
-    for finding in findings:
-        str(finding), ", ".join(finding.params)  # a field of the wrong type must fail here
+    stored = msgspec.convert(data, _Stored)
+    layers = stored.layers
+    ending = "was interrupted at" if stored.interrupted else _ENDINGS.get(stored.outcome, "ended at")
+    states = [item.get("state") for item in data["findings"]]
     return Report(
-        *(path, str(data["package_version"]), step, f"{ending} step {step}"),
-        has_failed=data["outcome"] == "failed" and not data.get("interrupted"),
-        verdict=str(data["verdict"]),
-        checks=list(data["checks"]) if "checks" in data else None,
-        findings=_current(findings),
-        stats={name: (_number(row["norm"]), _number(row["rms"])) for name, row in data["stats"].items()},
-        grad_norm=_curve(history["grad_norm"]),
-        update_ratio=_curve(history["update_ratio"]),
-        loss=_curve(history.get("loss", ())),
-        rates={label: _curve(points) for label, points in history.get("lr", {}).items()},
-        model={name: _parameter(row) for name, row in data["model"].items()} if "model" in data else None,
-        optimizers=optimizers and [Optimizer(str(one["name"]), list(map(dict, one["groups"]))) for one in optimizers],
-        setup=setup,
-        options={name: setting["value"] for name, setting in data.get("options", {}).items()},
-        gradients=_table(layers["steps"], layers["grad_rms"]) if layers else None,
-        updates=_table(layers["steps"], layers["update_rms"]) if layers else None,
+        path=path,
+        package_version=stored.package_version,
+        step=stored.step,
+        ending=f"{ending} step {stored.step}",
+        has_failed=stored.outcome == "failed" and not stored.interrupted,
+        verdict=stored.verdict,
+        checks=stored.checks,
+        findings=[
+            finding
+            for finding, state in zip(stored.findings, states, strict=True)
+            if not (state == "superseded" if state else _was_superseded(finding, stored.findings))
+        ],
+        grad_norm=_curve(stored.history.grad_norm),
+        loss=_curve(stored.history.loss),
+        rates={label: _curve(points) for label, points in stored.history.lr.items()},
+        model=stored.model,
+        optimizers=msgspec.convert(stored.setup.pop("optimizers", None), list[Optimizer] | None),
+        setup=stored.setup,
+        options={name: setting["value"] for name, setting in stored.options.items()},
+        gradients=_table(layers.steps, layers.grad_rms) if layers else None,
+        updates=_table(layers.steps, layers.update_rms) if layers else None,
     )
 
 
-def _current(findings: Sequence[Finding]) -> list[Finding]:
-    def is_superseded(mild: Finding) -> bool:
-        worse = [f for f in findings if f.check == mild.check and f.severity.rank > mild.severity.rank]
-        worse = [f for f in worse if f.step >= mild.step and mild.resolved_at is None]
-        if mild.params:
-            return set(mild.params) <= {name for finding in worse for name in finding.params}
-        return any(finding.location == mild.location for finding in worse)
-
-    return [finding for finding in findings if not is_superseded(finding)]
+def _was_superseded(mild: Finding, findings: Sequence[Finding]) -> bool:
+    """Reports before 0.3.0 do not store a finding's state, so it is worked out from the later ones."""
+    worse = [f for f in findings if f.check == mild.check and f.severity.rank > mild.severity.rank]
+    worse = [f for f in worse if f.step >= mild.step and mild.resolved_at is None]
+    if mild.params:
+        return set(mild.params) <= {name for finding in worse for name in finding.params}
+    return any(finding.location == mild.location for finding in worse)
 
 
-def _parameter(row: Mapping[str, Any]) -> Parameter:
-    return Parameter(
-        tuple(map(int, row["shape"])), str(row["dtype"]), bool(row["requires_grad"]), bool(row["optimized"])
-    )
+def _curve(points: Sequence[_Point]) -> Series:
+    spans = [(point.step if point.first_step is None else point.first_step, point.step) for point in points]
+    return _table(spans, {key: [getattr(point, key) for point in points] for key in ("mean", "min", "max")})
 
 
-def _curve(points: Sequence[Mapping[str, Any]]) -> Series:
-    """0.1.0 gives neither the mean of a point nor its first step."""
-    lasts = [int(point["step"]) for point in points]
-    after = [*lasts[:1], *(step + 1 for step in lasts[:-1])]
-    firsts = [int(point.get("first_step", step)) for point, step in zip(points, after, strict=True)]
-    columns = {key: [point.get(key, point["max"]) for point in points] for key in ("mean", "min", "max")}
-    return _table(list(zip(firsts, lasts, strict=True)), columns)
-
-
-def _table(spans: Sequence[Sequence[int]], rows: Mapping[str, Sequence[float | None]]) -> Series:
-    values = {name: np.array(row, float).reshape(len(spans)) for name, row in rows.items()}
-    return Series([(int(first), int(last)) for first, last in spans], values)
-
-
-def _number(value: float | None) -> float:
-    return math.nan if value is None else float(value)
+def _table(spans: list[Span], rows: Mapping[str, Sequence[float | None]]) -> Series:
+    return Series(spans, {name: np.array(row, float).reshape(len(spans)) for name, row in rows.items()})

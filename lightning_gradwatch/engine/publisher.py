@@ -165,7 +165,7 @@ class Publisher:
             step,
             self._measured.watched_steps(step),
             worst_first(entry.finding for entry in self._ledger.entries if entry.state is not State.SUPERSEDED),
-            self._ledger.findings,
+            [(entry.finding, entry.state.value) for entry in self._ledger.entries],
             self._options.checks,
             self._live.params,
             self._measured.stats,

@@ -38,7 +38,7 @@ def render(status: Status) -> str:
         "not_checked": status.not_checked,
         "cost": cost and {"share": cost.share, "step_ms": cost.step_ms, "watcher_ms": cost.watcher_ms},
         "counts": {severity.value: len(status.open(severity)) for severity in Severity},
-        "findings": [finding.to_dict() for finding in status.history],
+        "findings": [{**finding.to_dict(), "state": state} for finding, state in status.history],
         "options": {name: {"value": value, "source": source} for name, (value, source) in status.settings.items()},
         "setup": status.recipe,
         "stats": {

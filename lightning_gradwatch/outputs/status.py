@@ -36,8 +36,8 @@ class Status:
     watched_steps: int
     findings: list[Finding]
     """Worst first."""
-    history: list[Finding]
-    """In order, with those that have since become more severe."""
+    history: list[tuple[Finding, str]]
+    """Every finding in order, with its state."""
     checks: tuple[str, ...]
     table: Params
     figures: StatsTable
