@@ -20,7 +20,7 @@ from .core.notices import warn
 from .core.statistics import Stats
 from .engine.options import idle_argument, merge_options, resolve_options
 from .engine.redaction import redacted
-from .findings import Findings, GradWatchError
+from .findings import Findings
 from .integration.results import Results
 from .integration.session import Session
 from .observe.resume import digest
@@ -38,13 +38,9 @@ def _contained(hook: Hook) -> Hook:
 
     @wraps(hook)
     def contained(self: _Monitor, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self._results.boundary.guard(WHOLE):
             return hook(self, *args, **kwargs)
-        except GradWatchError:
-            raise
-        except Exception as error:
-            self._results.boundary.fail(WHOLE, error)
-            return None
+        return None
 
     return cast(Hook, contained)
 
@@ -141,10 +137,10 @@ class _Monitor(Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if session := self._session:
             self._start(trainer, session)
-            if refusal := session.boundary.run(WHOLE, session.refusal):
+            if session.watcher and (refusal := session.boundary.run(WHOLE, session.watcher.refusal)):
                 raise ValueError(refusal)
             session.boundary.run(WHOLE, session.agree)
-            for complaint in session.boundary.run(WHOLE, session.complaints) or ():
+            for complaint in (session.watcher and session.boundary.run(WHOLE, session.watcher.complaints)) or ():
                 warnings.warn(complaint, stacklevel=1)
 
     @_contained
@@ -173,8 +169,8 @@ class _Monitor(Callback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._session:
-            self._session.before_clipping(optimizer)
+        if self._session and self._session.watcher:
+            self._session.watcher.before_clipping(optimizer)
 
     @_contained
     def on_train_batch_end(

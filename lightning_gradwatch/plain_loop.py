@@ -20,12 +20,12 @@ from .core.facts import Job
 from .core.statistics import Stats
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
-from .engine.driver import Driver
 from .engine.options import resolve_options
 from .engine.watcher import Watcher
 from .findings import Findings
 from .integration.forward_passes import ForwardPasses
 from .observe.run import Run
+from .observe.steps import StepHooks
 from .options.schema import Options
 from .outputs.console import Console
 from .outputs.report_files import ReportFiles
@@ -67,12 +67,12 @@ class watch:
         self._loop = loop = _Loop(self._optimizers) if self._loop.used else self._loop
         try:
             loop.boundary.run(WHOLE, loop.start, self._model, self._options, sys._getframe(1))
-            if refusal := loop.boundary.run(WHOLE, loop.refusal):
+            if loop.watcher and (refusal := loop.boundary.run(WHOLE, loop.watcher.refusal)):
                 raise ValueError(refusal)
-            for complaint in loop.boundary.run(WHOLE, loop.complaints) or ():
+            for complaint in (loop.watcher and loop.boundary.run(WHOLE, loop.watcher.complaints)) or ():
                 warnings.warn(complaint, stacklevel=1)
         except BaseException:
-            loop.detach(failed=True)
+            loop.detach()
             raise
         self._running = True
         return self
@@ -84,16 +84,21 @@ class watch:
         try:
             if kind is None:
                 loop.boundary.run(WHOLE, loop.end_last_step)
-            loop.boundary.run(WHOLE, partial(loop.finish, failed=kind is not None, cause=error))
+            if loop.watcher:
+                loop.boundary.run(WHOLE, partial(loop.watcher.finish, failed=kind is not None, cause=error))
         finally:
-            loop.boundary.run(WHOLE, partial(loop.detach, failed=True))
+            loop.boundary.run(WHOLE, loop.detach)
 
 
-class _Loop(Driver):
+class _Loop:
     """Divides a loop into steps by its optimizers' updates."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
-        super().__init__(Boundary())
+        self.boundary = Boundary()
+        self.watcher: Watcher | None = None
+        self._ranks: Ranks | None = None
+        self._step_hooks: StepHooks | None = None
+        self._sharded = False
         self._optimizers = optimizers
         self._stepped: set[int] = set()
         self._step = 0
@@ -111,9 +116,10 @@ class _Loop(Driver):
         if topology.replicas or topology.shards:
             # The ranks agree when the first step ends. Its gradients are reduced, so by then all have got here.
             device = next((param.device for param in model.parameters()), torch.device("cpu"))
-            self.ranks = Ranks(device, topology.replicas, may_skip_steps=topology.shards is None)
-        self.listen_to_steps(in_compiled_code=True)  # the others count on this rank from here on
-        leads = self.ranks is None or self.ranks.rank == 0
+            self._ranks = Ranks(device, topology.replicas, may_skip_steps=topology.shards is None)
+        # The others count on this rank from here on, so it follows the steps even if the watcher cannot start.
+        self._step_hooks = StepHooks(self, self.boundary, in_compiled_code=True)
+        leads = self._ranks is None or self._ranks.rank == 0
         sinks: list[Sink] = []
         if isinstance(options.report, str) and leads:
             sinks.append(ReportFiles(options.report))
@@ -127,35 +133,52 @@ class _Loop(Driver):
             lambda: self._optimizers,
             batches=self._passes,
             calls_compiled_code=compiles,
-            ranks=self.ranks,
+            ranks=self._ranks,
             replicas=topology.replicas,
             shards=topology.shards,
             lacks_wrapper=topology.lacks_wrapper,
         )
-        watcher = Watcher(run, options, sinks, self.boundary)
-        self.attach(watcher)
+        self.watcher = watcher = Watcher(run, options, sinks, self.boundary)
+        watcher.attach()
         watcher.begin(0)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if id(optimizer.param_groups) in self._stepped:
             self._next_step()
         if self._sharded and any(optimizer.param_groups is known.param_groups for known in self._optimizers):
-            self.agree()
-            self.add_up_gradients(optimizer)
-        self.boundary.run(WHOLE, super().before_update, optimizer)
+            self._agree()
+            if self.watcher:
+                self.watcher.before_clipping(optimizer)
+        if self.watcher:
+            self.boundary.run(WHOLE, self.watcher.before_update, optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self.boundary.run(WHOLE, super().after_update, optimizer)
+        if self.watcher:
+            self.boundary.run(WHOLE, self.watcher.after_update, optimizer)
         # Wrappers such as SAM share their groups with the optimizer that really steps.
         declared = {id(known.param_groups) for known in self._optimizers}
         self._stepped |= declared & {id(optimizer.param_groups)}
         if self._stepped >= declared:
             self._next_step()
 
-    def detach(self, *, failed: bool) -> None:
-        if self._passes:
-            self._passes.remove()
-        super().detach(failed=failed)
+    def update_failed(self, optimizer: Optimizer) -> None:
+        if self.watcher:
+            self.watcher.update_failed(optimizer)
+
+    def update_in_backward(self, optimizer: Optimizer) -> None:
+        if self.watcher:
+            self.watcher.update_in_backward(optimizer)
+
+    def detach(self) -> None:
+        """This makes no collective, and may be called again."""
+        for attached in (self._passes, self._step_hooks):
+            if attached:
+                attached.remove()
+        self._step_hooks = None
+        if self.watcher:
+            self.watcher.close(failed=True)
+        if self._ranks:
+            self._ranks.stop_syncing()
 
     def end_last_step(self) -> None:
         if self._stepped or self._step == 0:
@@ -164,11 +187,15 @@ class _Loop(Driver):
             self.watcher.cancel_step()
 
     def _end_step(self) -> None:
-        if self.ranks:
-            self.agree()
-            self.step_ends()
-        elif self.watcher:
-            self.boundary.run(WHOLE, self.watcher.end)
+        self._agree()
+        if self.watcher:
+            self.watcher.step_ends()
+
+    def _agree(self) -> None:
+        if self.watcher:
+            self.watcher.exchange.agree()
+        elif self._ranks:
+            self._ranks.opt_out()
 
     def _next_step(self) -> None:
         self._stepped.clear()

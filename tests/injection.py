@@ -16,7 +16,7 @@ DETACHES = {"detach", "remove", "leave_stack", "_pop_all", "_push_all", "stop_li
 CONTAINS = {"contained", "_guarded", "_record", "_starts", "_ends", "_module_starts"}
 COUNTS_MEETINGS = {
     *("on_fit_start", "on_train_batch_end", "on_before_optimizer_step", "batch_ends", "before_clipping", "finish"),
-    *("step_ends", "agree", "add_up_gradients", "_attend", "_close"),
+    *("step_ends", "agree", "end_step_together", "end_fit_together", "add_up_shards", "_run_synced", "_close"),
 }
 
 
@@ -62,13 +62,15 @@ def targets(run, *, others, seed=0, distributed=False):
         if (
             distributed
             and place[1] in COUNTS_MEETINGS
-            and place[0].endswith(("callbacks.py", "session.py", "driver.py"))
+            and place[0].endswith(("callbacks.py", "session.py", "watcher.py", "exchange.py"))
         ):
             return
         if any(_place(caller)[1] in ("__init__", "_unwrap_optimizer") for caller in callers[-1:]):
             return  # checking the arguments is meant to raise
         calls[place] += 1
-        if place[0].endswith(("callbacks.py", "session.py", "driver.py", "plain_loop.py", "watcher.py", "results.py")):
+        if place[0].endswith(
+            ("callbacks.py", "session.py", "exchange.py", "plain_loop.py", "watcher.py", "results.py")
+        ):
             entries.add(place)
 
     with _tracing(note):

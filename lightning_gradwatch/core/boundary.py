@@ -19,27 +19,47 @@ WHOLE = "GradWatch"
 _log = logging.getLogger("lightning_gradwatch")
 
 
+class _Guard:
+    """A class is several times faster than `contextmanager`, and every hook enters one."""
+
+    __slots__ = ("_boundary", "_part")
+
+    def __init__(self, boundary: Boundary, part: str) -> None:
+        self._boundary = boundary
+        self._part = part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, GradWatchError):
+            return False
+        self._boundary.fail(self._part, error)
+        return True
+
+
 class Boundary:
-    """Everything that torch or Lightning calls goes through `run`, or hands its exception to `fail`."""
+    """Everything that torch or Lightning calls runs under `guard`, or hands its exception to `fail`."""
 
     def __init__(self) -> None:
         self.failures: dict[str, Finding] = {}
         """The first failure of each part."""
         self.step: Callable[[], int] = int
         self.on_failure: Callable[[str, Finding | None], bool] | None = None
-        """Hears of each failure, with its finding the first time. Returns whether that will be published."""
+        """Called on each internal error, with its finding the first time. Returns True if it reports the error."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(Boundary()), "failures": self.failures}
 
+    def guard(self, part: str) -> _Guard:
+        """Return a context manager that turns an exception of ours into a failure of `part`."""
+        return _Guard(self, part)
+
     def run(self, part: str, action: Callable[..., T], *args: Any) -> T | None:
-        try:
+        """Call a function under `guard`. Returns None if it fails."""
+        with _Guard(self, part):
             return action(*args)
-        except GradWatchError:
-            raise
-        except Exception as error:
-            self.fail(part, error)
-            return None
+        return None
 
     def fail(self, part: str, error: Exception) -> None:
         _log.debug("%s failed", part, exc_info=error)
@@ -59,7 +79,11 @@ def _internal_error(part: str, error: BaseException, step: int) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)
     trail = " < ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames[:-5:-1])
     return Finding(
-        *(INTERNAL_ERROR, Severity.WARNING, (), step, f"{part} failed, so a fault may go unreported"),
+        check=INTERNAL_ERROR,
+        severity=Severity.WARNING,
+        params=(),
+        step=step,
+        message=f"{part} failed, so a fault may go unreported",
         cause=f"a bug in GradWatch: {type(error).__name__}: {error} ({trail})",
         help="training is not affected; please report this text",
     )

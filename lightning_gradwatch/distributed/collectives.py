@@ -29,7 +29,7 @@ class Collectives:
     """
 
     def __init__(self, device: torch.device, store: Any, *, apart: bool) -> None:
-        """All ranks make it together. `apart` keeps `total` off the run's own group, where it could meet DDP's."""
+        """All ranks make it together. `apart` keeps the sums off the run's own group, where they could meet DDP's."""
         self._device = torch.device("cpu") if dist.get_backend() == "gloo" else device
         self._group: Any = None
         if apart:
@@ -37,11 +37,11 @@ class Collectives:
             if self._group is None:
                 raise RuntimeError("the ranks could not connect")
         elif dist.get_backend() != "gloo" and dist.get_world_size() <= _MOST_RANKS_FOR_GLOO:
-            self.total(np.zeros(1))  # the time to connect must not go by in waiting for a slow rank
+            self.all_reduce_sum(np.zeros(1))  # the time to connect must not go by in waiting for a slow rank
             group = gloo_group(store, _TO_CONNECT)
-            self._group = None if self.total(np.array([group is None], np.float64))[0] else group
+            self._group = None if self.all_reduce_sum(np.array([group is None], np.float64))[0] else group
 
-    def total(self, values: Floats, *, patient: bool = True) -> Floats:
+    def all_reduce_sum(self, values: Floats, *, patient: bool = True) -> Floats:
         tensor = torch.from_numpy(values.copy())
         if self._group:
             add_up_in(self._group, tensor, _TO_MEET if patient else _BRIEFLY)

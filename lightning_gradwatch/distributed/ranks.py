@@ -2,7 +2,7 @@
 
 1. A roll call finds out whether every rank has a watcher. If one has none, each works alone, with no collective.
 2. The ranks compare their `Agreement`, and all take those of rank 0.
-3. They meet after the steps that those terms name, whatever each has seen, failed at or resumed.
+3. They sync after the steps that those terms name, whatever each has seen, failed at or resumed.
 
 Every collective begins with the same small header. So a rank that cannot play its part, because of a bug of ours, can
 always say so in place of what the others expect, and all then go on alone.
@@ -29,7 +29,7 @@ from .topology import Replicas
 T = TypeVar("T")
 
 _OPENING_STEPS = 3
-"""The ranks meet on each of these, where wiring faults show, and later only at the agreed interval."""
+"""The ranks sync on each of the first steps, where wiring faults show, and later only at the agreed interval."""
 _SECONDS_FOR_RANK_ZERO, _SECONDS_FOR_A_REPLAY = 15.0, 30.0
 
 
@@ -52,53 +52,61 @@ class NotMeasured(Exception):
 
 
 class Ranks:
-    """One rank's side of the protocol. Once it is not `together`, no method makes a collective."""
+    """One rank's side of the protocol. Once it has stopped syncing, no method makes a collective."""
 
     def __init__(self, device: torch.device, replicas: Replicas | None, *, may_skip_steps: bool = False) -> None:
         """If a rank `may_skip_steps`, it may wait in DDP's next collective while the others wait for it here."""
         self._may_skip_steps, self.has_ended = may_skip_steps, False
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.together = True
+        self.is_syncing = True
         self.terms: Agreement | None = None
         self.stop_alike = False
         """The same finding would stop every rank."""
         self.step = 0
         self._device, self._replicas = device, replicas
-        self._owed = 0
+        self._rounds_left = 0
         self._counts: list[int] | None = None
         self._rank_zero_follows = self._measuring = False
         self._roll_call = RollCall()
         self._collectives: Collectives | None = None
 
     def is_due(self) -> bool:
-        """Whether the ranks meet after the current step. Epochs play no part, as they may differ in length."""
+        """Whether the ranks sync after the current step. Epochs play no part, as they may differ in length."""
         if (terms := self.terms) is None:
-            return self.together
+            return self.is_syncing
         number = terms.first_step + self.step + 1
         regular = number % terms.check_every_n_steps == 0 or number % terms.log_every_n_steps == 0
-        return self.together and (regular or self.step < _OPENING_STEPS)
+        return self.is_syncing and (regular or self.step < _OPENING_STEPS)
 
-    def attend(self, parts: int, action: Callable[[], object]) -> None:
-        """Run an action that owes `parts` calls to `agree`, `measure_together` or `converse`, or all ranks part."""
+    def run_synced(self, rounds: int, action: Callable[[], object]) -> None:
+        """Run `action`, which must make `rounds` collective rounds. If it makes fewer, tell all ranks to stop syncing.
+
+        A round is one call of `agree`, `measure_together` or `all_gather_until_empty`.
+        """
         # The others may be stuck in DDP's own collective, or out of data. Either holds on every rank that gets to ask.
         with suppress(Exception):
-            if self.together and self._replicas:
+            if self.is_syncing and self._replicas:
                 self._rank_zero_follows = self._replicas.still_waits()
                 if self._rank_zero_follows or self._replicas.uneven_inputs():
-                    self.leave()
-        self._owed = parts
+                    self.stop_syncing()
+        self._rounds_left = rounds
         try:
             action()
         except BaseException:
-            self.leave()  # no collective while an exception is on its way out
+            self.stop_syncing()  # no collective while an exception is on its way out
             raise
-        if self._owed and self._all_take_part():
+        if self._rounds_left and self._all_take_part():
             self._header(quits=True)
 
+    def opt_out(self) -> None:
+        """Tell the others, in place of `agree`, that this rank's watcher could not start."""
+        if self.is_syncing:
+            self.run_synced(1, lambda: None)
+
     def agree(self, own: Agreement) -> Agreement | None:
-        """The terms that all ranks keep to, or None if each goes on alone."""
-        offers = self.converse_once(own) if self._all_take_part() else []
-        self._owed -= 1
+        """Return the terms that all ranks keep to, or None if each goes on alone."""
+        offers = self.all_gather(own) if self._all_take_part() else []
+        self._rounds_left -= 1
         if not offers:
             return None
         terms: Agreement = offers[0]
@@ -108,20 +116,20 @@ class Ranks:
         self.stop_alike = len({offer.stops for offer in offers}) == 1
         if not self.stop_alike and self.rank == 0:
             warn("GradWatch: the checks, `strict` or `ignore` differ between the ranks; what stops one rank stops all")
-        needs_meetings = terms.layout == "sharded" or any(offer.has_checks for offer in offers)
-        if not (terms.layout and needs_meetings and all(offer.layout == terms.layout for offer in offers)):
-            self.leave()
+        needs_syncs = terms.layout == "sharded" or any(offer.has_checks for offer in offers)
+        if not (terms.layout and needs_syncs and all(offer.layout == terms.layout for offer in offers)):
+            self.stop_syncing()
             return None
         self.terms = terms
         return terms
 
-    def converse(self, message: Callable[[], T | None], hear: Callable[[list[T | None]], None]) -> None:
-        """Pass messages round until no rank has one. With nothing to say, that is a single small collective."""
-        while self.together and (messages := self.converse_once(message())):
+    def all_gather_until_empty(self, message: Callable[[], T | None], hear: Callable[[list[T | None]], None]) -> None:
+        """All-gather messages until no rank has one. With nothing to say, that is a single small collective."""
+        while self.is_syncing and (messages := self.all_gather(message())):
             hear(messages)
-        self._owed -= 1
+        self._rounds_left -= 1
 
-    def converse_once(self, message: Any) -> list[Any]:
+    def all_gather(self, message: Any) -> list[Any]:
         speakers, _, _ = self._header(takes_part=message is not None)
         return self._collective(Collectives.gather, message) or [] if speakers else []
 
@@ -132,11 +140,11 @@ class Ranks:
         if self._measuring:
             self._header()
         self._measuring = False
-        self._owed -= 1
+        self._rounds_left -= 1
         return result
 
     def add_up(self, shape: tuple[int, int], measure: Callable[[], Floats]) -> Floats:
-        """The sum of a matrix over the ranks. Measuring may need them too, so it waits until all are here."""
+        """Sum a matrix over the ranks. Measuring may need them too, so it waits until all are here."""
         length = shape[0] * shape[1]
         count, lengths, squares = self._header(takes_part=True, length=length) if self._measuring else (0, 0, 0)
         if count < self.size or lengths**2 != self.size * squares:
@@ -147,13 +155,13 @@ class Ranks:
             vector[:-1] = measure().ravel()
         except Exception as error:
             vector[-1], failure = 1, error
-        total = self._collective(Collectives.total, vector)
+        total = self._collective(Collectives.all_reduce_sum, vector)
         if failure or total is None or total[-1]:
             raise failure or NotMeasured
         return total[:-1].reshape(shape)
 
-    def leave(self) -> None:
-        self.together = False
+    def stop_syncing(self) -> None:
+        self.is_syncing = False
         if self._counts is None:
             self._counts = []
             with suppress(RuntimeError):  # the store is gone with rank 0
@@ -170,7 +178,7 @@ class Ranks:
             return not waits
 
     def share(self, topic: str, item: T) -> list[T | None]:
-        """For the middle of a step, where a rank that has failed would miss a collective. Its item is None."""
+        """All-gather through the store, with a timeout. A rank that does not answer gives None."""
         try:
             return self._roll_call.share(topic, item, _SECONDS_FOR_A_REPLAY)
         except RuntimeError:
@@ -185,26 +193,28 @@ class Ranks:
                 self._roll_call.wait_for("reports written", _SECONDS_FOR_RANK_ZERO)
 
     def _all_take_part(self) -> bool:
-        if self.together and self._counts is None:
+        if self.is_syncing and self._counts is None:
             self._counts = counts = self._roll_call.close()
-            self.together = len(set(counts)) == 1
-            if not self.together and not any(counts[: self.rank]):
+            self.is_syncing = len(set(counts)) == 1
+            if not self.is_syncing and not any(counts[: self.rank]):
                 missing = [rank for rank, count in enumerate(counts) if count < max(counts)]
                 warn(f"GradWatch is not on every rank (missing on {missing[:8]}), so the ranks are not compared")
-        return self.together
+        return self.is_syncing
 
     def _header(self, *, quits: bool = False, takes_part: bool = False, length: int = 0) -> tuple[float, float, float]:
         """Returns how many ranks take part, and the sums of their lengths and squared lengths."""
         step = self.step if self._may_skip_steps else 0
         own = np.array([quits, takes_part, length, length**2, step, step**2], np.float64)
-        total = self._collective(partial(Collectives.total, patient=self.has_ended or not self._may_skip_steps), own)
+        total = self._collective(
+            partial(Collectives.all_reduce_sum, patient=self.has_ended or not self._may_skip_steps), own
+        )
         if total is None or total[0] or total[4] ** 2 != self.size * total[5]:  # the last: their steps differ
-            self.leave()
+            self.stop_syncing()
             return 0, 0, 0
         return total[1], total[2], total[3]
 
     def _collective(self, call: Callable[..., T], *args: Any) -> T | None:
-        if not self.together:
+        if not self.is_syncing:
             return None
         try:
             self._collectives = self._collectives or Collectives(
@@ -212,7 +222,7 @@ class Ranks:
             )
             return call(self._collectives, *args)
         except RuntimeError as error:  # another rank has failed, and the run's own next collective will say so
-            self.leave()
+            self.stop_syncing()
             hint = " (if a rank leaves out an update, its weights differ from then on)" if self._may_skip_steps else ""
             warn(f"GradWatch has lost touch with the other ranks{hint}, and goes on alone: {error}")
             return None

@@ -100,7 +100,7 @@ class ShardedSource(TensorSource):
 
     def hidden(self) -> Hidden:
         name = self._shards.name
-        if not self._ranks.together:
+        if not self._ranks.is_syncing:
             reason = f"{name} needs GradWatch at work on every rank"
             return Hidden("alone", reason, "give every rank the same callbacks", frozenset(Fact))
         reason = f"{name} keeps whole gradients, their histograms and the graph out of sight"

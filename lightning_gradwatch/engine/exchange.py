@@ -1,20 +1,26 @@
-"""What the ranks say when they meet: checksums of their weights, new findings, and whether to stop."""
+"""What the ranks exchange when they sync: checksums of their weights, new findings, and whether to stop."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
+from typing import TypeVar
 
 import numpy as np
+from torch.optim import Optimizer
 
-from ..core.boundary import Boundary
-from ..core.params import Params
-from ..core.record import Checksums, RankMismatches
-from ..distributed.ranks import Ranks
+from ..core.boundary import WHOLE, Boundary
+from ..core.record import Checksums, RankMismatches, StepRecord
+from ..distributed.ranks import Agreement
 from ..findings import Finding
+from ..observe.state import CurrentStep, LiveModel
 from .entry import Entry, State
 from .ledger import Ledger
+from .planner import Planner
 
+T = TypeVar("T")
 _PART = "sharing with the other ranks"
 _SAME_NORM = 1e-4
 """Averaged gradients are the same on all ranks, so their norms differ by rounding at most."""
@@ -22,7 +28,7 @@ _SAME_NORM = 1e-4
 
 @dataclass
 class _Message:
-    """One rank's contribution to one round of a meeting."""
+    """One rank's contribution to one round of a sync."""
 
     checksums: Checksums | None = None
     news: list[tuple[int, Finding, str, State]] = field(default_factory=list)
@@ -31,76 +37,225 @@ class _Message:
 
 
 class Exchange:
+    """The watcher's link to the other ranks. This base class serves a single process, and so does next to nothing."""
+
+    a_rank_failed = False
+    is_syncing = False
+
+    def __init__(self, ledger: Ledger, boundary: Boundary) -> None:
+        self._ledger = ledger
+        self._boundary = boundary
+
+    def agree(self) -> None:
+        """Settle with the other ranks on which steps they sync, unless that has been done."""
+
+    def step_ends(self) -> bool:
+        """Count a step. Returns whether the ranks sync now."""
+        return False
+
+    def end_step_together(self, action: Callable[[], None]) -> None:
+        """Run an action that calls `measure` and then `sync`."""
+        action()
+
+    def end_fit_together(self, action: Callable[[], None]) -> None:
+        """Run an action that calls `sync`, if the ranks are still syncing."""
+        self._boundary.run(WHOLE, action)
+
+    def add_up_shards(self, action: Callable[[], None]) -> None:
+        """Run an action that calls `measure`, if the ranks sync on this step."""
+
+    def measure(self, action: Callable[[], T]) -> T:
+        """Take a measurement that the shards of a model must add up."""
+        return action()
+
+    def sync(self, checksums: Checksums | None, judge: Callable[[RankMismatches | None], None]) -> list[Finding]:
+        """Call `judge` once, with what differs between the ranks. Returns the findings that stop all of them."""
+        judge(None)
+        return self._ledger.fatal()
+
+    def is_on_every_rank(self, record: StepRecord) -> bool:
+        """Whether all ranks have this record's non-finite gradient."""
+        return False
+
+    def stops_at_once(self, record: StepRecord, optimizer: Optimizer | None, *, is_new: bool) -> bool:
+        """Whether a fatal finding in the middle of a step may raise now, without leaving other ranks waiting."""
+        return True
+
+    def mark_as_shared(self) -> None:
+        """All ranks have made the latest findings themselves, so they are not sent."""
+
+    def publish(self, publish: Callable[..., None]) -> None:
+        publish()
+
+    def close(self) -> bool:
+        """Stop syncing. Returns whether this rank has findings that rank 0 never got."""
+        return False
+
+    def wait_for_the_reports(self) -> None:
+        """Before this rank raises, give rank 0 time to write."""
+
+
+class RankExchange(Exchange):
     """Keeps the ledgers of all ranks in step."""
 
-    def __init__(self, ranks: Ranks, params: Params, ledger: Ledger, boundary: Boundary) -> None:
-        self.a_rank_failed = False
-        self._ranks, self._params, self._ledger, self._boundary = ranks, params, ledger, boundary
+    def __init__(
+        self, live: LiveModel, step: CurrentStep, planner: Planner, ledger: Ledger, boundary: Boundary
+    ) -> None:
+        super().__init__(ledger, boundary)
+        assert live.run.ranks
+        self._ranks = live.run.ranks
+        self._live = live
+        self._step = step
+        self._planner = planner
+        self._is_sharded = live.run.shards is not None
         self._copies: dict[tuple[int, int], Entry] = {}
+        """The entries of other ranks, by rank and position there."""
         self._unsent: set[Entry] = set()
         self._sent: dict[Entry, tuple[Finding, State]] = {}
-        self._ledger_changed = False
+        self._ledger_changed = self._synced_to_the_end = False
 
-    def note_changes(self) -> None:
-        """Call it before the ledger's changes are published and forgotten."""
+    @property
+    def is_syncing(self) -> bool:  # type: ignore[override]
+        return self._ranks.is_syncing
+
+    def agree(self) -> None:
+        if self._ranks.is_syncing and self._ranks.terms is None:
+            self._run_synced(1, self._offer_terms)
+
+    def step_ends(self) -> bool:
+        is_due = self._ranks.is_due()
+        self._ranks.step += 1
+        return is_due
+
+    def end_step_together(self, action: Callable[[], None]) -> None:
+        self._run_synced(2 if self._is_sharded else 1, action)
+
+    def end_fit_together(self, action: Callable[[], None]) -> None:
+        self._ranks.has_ended = True
+        self.agree()
+        self._run_synced(1, action)
+
+    def add_up_shards(self, action: Callable[[], None]) -> None:
+        if self._ranks.is_due():
+            self._run_synced(1, action)
+
+    def measure(self, action: Callable[[], T]) -> T:
+        return self._ranks.measure_together(action) if self._is_sharded else action()
+
+    def sync(self, checksums: Checksums | None, judge: Callable[[RankMismatches | None], None]) -> list[Finding]:
+        fatal: list[Finding] = []
+        waits_for_checksums = checksums is not None
+        if not waits_for_checksums:
+            judge(None)
+
+        def next_message() -> _Message | None:
+            if fatal:
+                return None
+            return _Message(checksums) if waits_for_checksums else self._boundary.run(_PART, self._message)
+
+        def receive(messages: list[_Message | None]) -> None:
+            nonlocal waits_for_checksums
+            given = [message for message in messages if message]
+            fatal.extend(next((message.fatal for message in given if message.fatal), []))
+            self.a_rank_failed |= any(message.failed for message in given)
+            self._boundary.run(_PART, self._adopt_news, messages)
+            if waits_for_checksums:
+                waits_for_checksums = False
+                judge(self._boundary.run(_PART, self._differing, given))
+
+        self._ranks.all_gather_until_empty(next_message, receive)
+        if waits_for_checksums:  # syncing has stopped
+            judge(None)
+        return (self._ledger.fatal() or fatal) if fatal or not self.is_syncing else []
+
+    def is_on_every_rank(self, record: StepRecord) -> bool:
+        replicas, event = self._live.run.replicas, record.nonfinite
+        if not (self.is_syncing and event and self._step.plan.shared) or self.a_rank_failed:
+            return False
+        tensors = compress(self._live.registry.tensors, event.params)
+        return replicas is None or any(id(tensor) in replicas.reduced for tensor in tensors)
+
+    def stops_at_once(self, record: StepRecord, optimizer: Optimizer | None, *, is_new: bool) -> bool:
+        if not self.is_syncing or record.graphless_loss:
+            return True
+        if not (is_new and optimizer):
+            return False
+        all_stop_alike = self._ranks.stop_alike or self._ranks.terms is None  # a plain loop agrees after one step
+        if all_stop_alike and self.is_on_every_rank(record):
+            self.mark_as_shared()
+            return True
+        # The others learn of it at the next sync. Until then this rank only keeps its weights intact.
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = None
+        return False
+
+    def mark_as_shared(self) -> None:
+        self._take_unsent()
+
+    def publish(self, publish: Callable[..., None]) -> None:
+        ranks = self._ranks
+        if self.is_syncing:
+            self._note_changes()
+            publish()
+            return
+        headlines = self._report_unsent_here()
+        publish(cannot_reach_rank_zero=bool(headlines and ranks.rank and ranks.should_print(headlines)))
+        if headlines and ranks.rank == 0:
+            ranks.should_print(headlines)
+
+    def close(self) -> bool:
+        self._synced_to_the_end = self.is_syncing
+        self._ranks.stop_syncing()
+        return bool(self._report_unsent_here())
+
+    def wait_for_the_reports(self) -> None:
+        if self._synced_to_the_end:
+            self._ranks.let_rank_zero_finish()
+
+    def _run_synced(self, rounds: int, action: Callable[[], None]) -> None:
+        self._ranks.run_synced(rounds, partial(self._boundary.run, WHOLE, action))
+
+    def _offer_terms(self) -> None:
+        options, planner, run = self._live.options, self._planner, self._live.run
+        stops = repr((options.checks, sorted(options.stop_at.items()), [rule.text for rule in options.ignore_rules]))
+        own = Agreement(run.layout, run.first_step, planner.interval, planner.every, bool(options.checks), stops)
+        if terms := self._ranks.agree(own):
+            planner.set_intervals(terms.log_every_n_steps, terms.check_every_n_steps)
+
+    def _note_changes(self) -> None:
+        """Remember the ledger's changes, which it forgets once they are published."""
         self._ledger_changed |= bool(self._ledger.changed)
         self._unsent.update(entry for entry in self._ledger.changed if entry.home_rank is None)
 
-    def take_unsent(self) -> list[Entry]:
-        """The changed findings that no other rank has heard of."""
-        self.note_changes()
+    def _take_unsent(self) -> list[Entry]:
+        """Return the changed findings that no other rank has received, and count them as sent."""
+        self._note_changes()
         unsent, self._unsent = self._unsent, set()
-        entries = [c for c in self._ledger.entries if c in unsent and self._sent.get(c) != (c.finding, c.state)]
+        entries = [e for e in self._ledger.entries if e in unsent and self._sent.get(e) != (e.finding, e.state)]
         self._sent.update((entry, (entry.finding, entry.state)) for entry in entries)
         return entries
 
-    def news_for_nobody_else(self) -> list[str]:
-        """Once the ranks have parted, what rank 0 has not heard is left to the rank that found it."""
-        ledger, unsent = self._ledger, self.take_unsent()
+    def _report_unsent_here(self) -> list[str]:
+        """After syncing stops, each rank reports its unsent findings itself. Returns the headlines of the new ones."""
+        ledger, unsent = self._ledger, self._take_unsent()
         if self._ranks.rank:
             ledger.news = [entry for entry in unsent if entry.is_open]
             ledger.changed.update(ledger.news)
         return [entry.finding.headline for entry in ledger.news]
 
-    def meet(self, checksums: Checksums | None, judge: Callable[[RankMismatches | None], None]) -> list[Finding]:
-        """Returns the findings that stop all ranks. `judge` is called once, with what differs between them."""
-        fatal: list[Finding] = []
-        waiting = checksums is not None
-        if not waiting:
-            judge(None)
-
-        def say() -> _Message | None:
-            if fatal:
-                return None
-            return _Message(checksums) if waiting else self._boundary.run(_PART, self._message)
-
-        def hear(messages: list[_Message | None]) -> None:
-            nonlocal waiting
-            given = [message for message in messages if message]
-            fatal.extend(next((message.fatal for message in given if message.fatal), []))
-            self.a_rank_failed |= any(message.failed for message in given)
-            self._boundary.run(_PART, self._adopt_news, messages)
-            if waiting:
-                waiting = False
-                judge(self._boundary.run(_PART, self._differing, given))
-
-        self._ranks.converse(say, hear)
-        if waiting:  # the ranks have parted
-            judge(None)
-        return fatal
-
     def _message(self) -> _Message | None:
         failed = bool(self._boundary.failures) and not self.a_rank_failed
         if not (self._ledger.changed or self._ledger_changed or failed):
             return None
-        entries = self.take_unsent()
+        entries = self._take_unsent()
         self._ledger_changed = False
         news = [(self._ledger.entries.index(entry), entry.finding, entry.kind, entry.state) for entry in entries]
         fatal = self._ledger.fatal()
         return _Message(None, news, fatal, failed) if news or fatal or failed else None
 
     def _differing(self, messages: list[_Message]) -> RankMismatches | None:
-        """What is not the same on all ranks that gave checksums."""
+        """Find the tensors that differ between the ranks that gave checksums."""
         first, *others = [message.checksums for message in messages if message.checksums is not None]
         weights, gradients = set(), set()
         for theirs in others:
@@ -110,7 +265,7 @@ class Exchange:
                     weights.add(name)
                 if abs(norm - their_norm) > _SAME_NORM * norm:
                     gradients.add(name)
-        masks = (np.array([name in odd for name in self._params.names], bool) for odd in (weights, gradients))
+        masks = (np.array([name in odd for name in self._live.params.names], bool) for odd in (weights, gradients))
         return RankMismatches(*masks) if others else None
 
     def _adopt_news(self, messages: list[_Message | None]) -> None:

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
-from itertools import compress
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checks import build_checks, checks_of
+from ..compat import hooks
 from ..core.boundary import INTERNAL_ERROR, WHOLE, Boundary
 from ..core.facts import Fact
 from ..core.params import Params
 from ..core.plan import ORDINARY, SKIPPED
 from ..core.record import MOST_DROPPED, Outcome, RankMismatches, StepRecord
-from ..distributed.ranks import Agreement, NotMeasured
-from ..findings import STRICT_STOP, Finding, GradWatchError
+from ..distributed.ranks import NotMeasured
+from ..findings import STRICT_STOP, Finding, GradWatchError, printable
 from ..observe.observer import Observer
 from ..observe.run import Run
+from ..observe.skipping import why_it_cannot_skip
 from ..observe.state import CurrentStep, Feedback, LiveModel, Measurements
 from ..options.schema import Options
 from ..outputs.sink import Sink
 from .checking import CheckRunner
 from .entry import Entry
-from .exchange import Exchange
+from .exchange import Exchange, RankExchange
 from .failing_step import FailingSteps
 from .ignore import unmatched
 from .ledger import Ledger
@@ -45,7 +48,7 @@ class _Life(Enum):
 
     WATCHING = auto()
     BROKEN = auto()
-    """It measures nothing more, but still meets the other ranks and reports."""
+    """It measures nothing more, but still syncs with the other ranks and reports."""
     FINISHED = auto()
 
 
@@ -69,7 +72,10 @@ class Watcher:
         self.publisher = Publisher(self.live, self.measured, self.ledger, boundary, sinks, self._stopwatch.cost)
         self.before_last_report: Callable[[], None] = lambda: None
         self._checks, self._failing_steps = CheckRunner(self.ledger, boundary), FailingSteps(self.live, self.current)
-        self._exchange = Exchange(run.ranks, params, self.ledger, boundary) if run.ranks else None
+        self.exchange = Exchange(self.ledger, boundary)
+        if run.ranks:
+            self.exchange = RankExchange(self.live, self.current, self.planner, self.ledger, boundary)
+        self._on_registration = torch.compiler.disable(partial(boundary.run, WHOLE, self._registered))
         self._tracing = self.observer.tracing
         self._life, self._step, self._plan = _Life.WATCHING, run.first_step, SKIPPED
         self._paused_for_update = self._starts_epoch = self._ends_epoch = False
@@ -81,18 +87,19 @@ class Watcher:
     def finished(self) -> bool:
         return self._life is _Life.FINISHED
 
-    def complaints(self) -> list[str]:
-        """About the entries of `ignore` and `frozen` that match nothing."""
-        return unmatched(self.options, self.live.registry.all_names)
+    def attach(self) -> None:
+        """Listen for new parameters and submodules until `close`."""
+        for hook in hooks.REGISTRATIONS:
+            hook.add(self._on_registration, in_compiled_code=True)
 
-    def agree(self) -> None:
-        """Settle with the other ranks on which steps all of them look closely."""
-        assert self.run.ranks
-        options, planner, run = self.options, self.planner, self.run
-        stops = repr((options.checks, sorted(options.stop_at.items()), [rule.text for rule in options.ignore_rules]))
-        own = Agreement(run.layout, run.first_step, planner.interval, planner.every, bool(options.checks), stops)
-        if terms := self.run.ranks.agree(own):
-            planner.set_intervals(terms.log_every_n_steps, terms.check_every_n_steps)
+    def refusal(self) -> str:
+        """Say why an option cannot be honoured in this setup, or return "". The run must not start then."""
+        reason = why_it_cannot_skip(self.run) if self.options.skip_nonfinite else ""
+        return f"skip_nonfinite cannot be used here: {reason}" if reason else ""
+
+    def complaints(self) -> list[str]:
+        """Return a warning for each entry of `ignore` and `frozen` that matches nothing."""
+        return list(map(printable, unmatched(self.options, self.live.registry.all_names)))
 
     def begin(
         self, step: int, *, ends_step: bool = True, ends_epoch: bool = False, ends_fit: bool = False, batch: Any = None
@@ -120,53 +127,67 @@ class Watcher:
         self.measured.losses.unread.append((self._step, loss))
 
     def before_clipping(self, optimizer: Optimizer) -> None:
-        if self._plan.check:
+        """The gradients are complete. Under sharding, all ranks call this before each update."""
+        if self.run.shards:
+            self.exchange.add_up_shards(partial(self._before_sharded_update, optimizer))
+        elif self._plan.check:
             self._guarded(self.observer.before_clipping, optimizer)
 
-    def add_up_gradients(self, optimizer: Optimizer) -> None:
-        """Under sharding, all ranks call this before the update on each step on which they meet."""
-        if record := self._measure_together(self.observer.before_sharded_update, optimizer):
-            self._interrupt(record, optimizer)
-
     def before_update(self, optimizer: Optimizer) -> None:
+        if self.run.detach_if_abandoned():
+            return
+        if self.run.is_paused():
+            self._ignore_update()
+            return
         if self._tracing and self._tracing.tracer:
             self._paused_for_update |= self.pause_trace()
         if not self.run.shards and (record := self._guarded(self.observer.before_update, optimizer)):
             self._interrupt(record, optimizer)
 
     def after_update(self, optimizer: Optimizer, *, failed: bool = False) -> None:
-        """An update that `failed` has raised, and the training has gone on."""
         if not self.run.shards:
             self._guarded(self.observer.update_failed if failed else self.observer.after_update, optimizer)
         if self._paused_for_update:
             self._paused_for_update = False
             self.resume_trace()
 
-    def ignore_update(self) -> None:
+    def update_failed(self, optimizer: Optimizer) -> None:
+        """An update has raised, and the training has gone on."""
+        self.after_update(optimizer, failed=True)
+
+    def update_in_backward(self, optimizer: Optimizer) -> None:
+        self.observer.gradients.note_step_in_backward(optimizer)
+
+    def _ignore_update(self) -> None:
         """An update takes place that is no part of the run, and that will be undone."""
         if self._tracing:
             self._tracing.close()
         for reader in self.live.optimizers.readers:
             self._guarded(self.observer.update_failed, reader.optimizer)
 
-    def registered(self, module: Any, name: str, value: Any) -> None:
-        """Some module has been given a parameter or a submodule."""
-        if not self.run.shards:
-            self._guarded(self.live.registry.registered, module, name, value)
+    def step_ends(self, *, batch_ends_step: bool = True) -> None:
+        """The ranks count a step here. If an epoch ends in mid-step, the watcher's own step stays open."""
+        if self.exchange.step_ends():
+            self.exchange.end_step_together(
+                partial(self.end, syncs=True) if batch_ends_step else self._sync_in_mid_step
+            )
+        elif batch_ends_step:
+            with self._boundary.guard(WHOLE):
+                self.end()
 
-    def end(self, *, meets: bool = False) -> None:
-        """The last batch of a step is over. If the ranks meet now, all of them are here."""
+    def end(self, *, syncs: bool = False) -> None:
+        """The last batch of a step is over."""
         if self._stopwatch.running:
-            self._timed(self._end, meets)
+            self._timed(self._end, syncs)
             self._boundary.run(_TIMING, self._stopwatch.step_ends, self._ends_epoch)
         else:
-            self._end(meets)
+            self._end(syncs)
 
-    def _end(self, meets: bool) -> None:
+    def _end(self, syncs: bool) -> None:
         if self._life is _Life.FINISHED:
             return
         plan, tracing = self._plan, self._tracing
-        if meets and self.run.shards:
+        if syncs and self.run.shards:
             record = self._measure_together(self.observer.step_ends)
         else:
             record = self._guarded(self.observer.step_ends) if plan.check else None
@@ -175,20 +196,17 @@ class Watcher:
         if record and self._starts_epoch:
             record = replace(record, starts_epoch=True)
         self._starts_epoch = False
-        fatal = self._meet(record) if meets else self._judge_alone(record) if record or self.ledger.changed else []
+        fatal = []
+        if syncs:
+            fatal = self._sync(record)
+        elif record or self.ledger.changed:
+            fatal = self._judge_alone(record)
         if plan.log or self._ends_epoch or record or self.ledger.changed:
             self._publish(record, log=plan.log, ends_epoch=self._ends_epoch)
         if fatal:
             self._stop(fatal)
         if tracing and self.planner.traces(self._step + 1):
             self._guarded(tracing.open)
-
-    def meet(self) -> None:
-        """The ranks meet in the middle of a step, as they do when an epoch ends there."""
-        if self.run.shards:
-            self._measure_together(bool)
-        if fatal := self._meet(None):
-            self._stop(fatal)
 
     def epoch_starts(self) -> None:
         if resume := self.observer.resume:
@@ -214,37 +232,58 @@ class Watcher:
         if self._tracing and self._tracing.tracer:
             self._tracing.tracer.resume()
 
-    def conclude(self) -> None:
-        """Pass the last judgements on a fit that has ended well. All ranks are here."""
+    def finish(self, *, failed: bool, cause: BaseException | None = None) -> None:
+        """End the run: pass the last judgements if it ended well, and otherwise try to name the failure's cause."""
+        try:
+            if failed:
+                # Lightning turns SIGTERM into an exception of its own.
+                is_signal = isinstance(cause, KeyboardInterrupt) or type(cause).__name__ == "SIGTERMException"
+                self.publisher.interrupted = is_signal
+                self._boundary.run(WHOLE, self._explain_failure)
+            else:
+                self.exchange.end_fit_together(self._conclude)
+        finally:
+            self.close(failed=failed)
+
+    def close(self, *, failed: bool) -> None:
+        """Take everything off the run, and flush the outputs. This makes no collective, and may be called again."""
+        if self.finished:
+            return
+        self._life = _Life.FINISHED
+        for hook in hooks.REGISTRATIONS:
+            hook.remove(self._on_registration)
+        self._boundary.run(_LOGGING, self._complete_the_history)
+        self._boundary.run(WHOLE, self.observer.close)
+        self._boundary.run("keeping the results", self.before_last_report)
+        self._boundary.run(_LOGGING, self._report_for_the_last_time, failed)
+        self._boundary.step, self._boundary.on_failure = partial(int, self._step), None
+
+    def _registered(self, module: Any, name: str, value: Any) -> None:
+        """Some module has been given a parameter or a submodule."""
+        if not (self.run.detach_if_abandoned() or self.run.shards):
+            self._guarded(self.live.registry.registered, module, name, value)
+
+    def _before_sharded_update(self, optimizer: Optimizer) -> None:
+        if record := self._measure_together(self.observer.before_sharded_update, optimizer):
+            self._interrupt(record, optimizer)
+
+    def _sync_in_mid_step(self) -> None:
+        self._measure_together(bool)  # the other ranks may be ending a step, and then expect this round
+        if fatal := self._sync(None):
+            self._stop(fatal)
+
+    def _conclude(self) -> None:
         if self.finished:
             return
         if self._tracing:
             self._tracing.close()
         record = self._guarded(self.observer.last_record)
-        if fatal := self._meet(record) if self._together else self._judge_alone(record):
+        if fatal := self._sync(record) if self.exchange.is_syncing else self._judge_alone(record):
             self._stop(fatal, failed=False)
 
-    def explain_failure(self) -> None:
-        """An exception is on its way out. It may be one whose cause can be named."""
+    def _explain_failure(self) -> None:
         if record := self._guarded(self.observer.on_exception):
             self._judge(record, urgent=True)
-
-    def close(self, *, failed: bool) -> None:
-        """Take everything off the run, and flush the outputs. It makes no collective. Only the first call counts."""
-        if self.finished:
-            return
-        self._life = _Life.FINISHED
-        self._boundary.run(_LOGGING, self._complete_the_history)
-        self._boundary.run(WHOLE, self.observer.close)
-        if self.run.ranks:
-            self.run.ranks.leave()
-        self._boundary.run("keeping the results", self.before_last_report)
-        self._boundary.run(_LOGGING, self._report_for_the_last_time, failed)
-        self._boundary.step, self._boundary.on_failure = partial(int, self._step), None
-
-    @property
-    def _together(self) -> bool:
-        return self.run.ranks is not None and self.run.ranks.together
 
     def _judge(self, record: StepRecord, *, urgent: bool = False) -> None:
         self.publisher.incomplete |= any(Fact.GRADIENTS in setup.facts for setup in record.hidden)
@@ -257,13 +296,12 @@ class Watcher:
             )
 
     def _judge_alone(self, record: StepRecord | None) -> list[Finding]:
-        """Returns what stops the run. Ranks that are together stop only when they meet."""
+        """Returns the findings that stop the run. Ranks that are syncing stop only at a sync."""
         if record:
             self._judge(record)
-        return self.ledger.fatal() if self.ledger.changed and not self._together else []
+        return self.ledger.fatal() if self.ledger.changed and not self.exchange.is_syncing else []
 
-    def _meet(self, record: StepRecord | None) -> list[Finding]:
-        assert self._exchange
+    def _sync(self, record: StepRecord | None) -> list[Finding]:
         compares = record and not record.final and self._plan.compare
         checksums = self._guarded(self.observer.checksums) if compares else None
 
@@ -271,78 +309,42 @@ class Watcher:
             if record:
                 self._judge(replace(record, mismatch=mismatch))
 
-        fatal = self._exchange.meet(checksums, judge)
-        return (self.ledger.fatal() or fatal) if fatal or not self._together else []
+        return self.exchange.sync(checksums, judge)
 
     def _interrupt(self, record: StepRecord, optimizer: Optimizer | None = None) -> None:
-        running, earlier, known = self.pause_trace(), self.ledger.fatal(), len(self.ledger.entries)
+        """Judge a step that is about to crash or do harm, and stop it if need be."""
+        was_tracing = self.pause_trace()
+        earlier, known = self.ledger.fatal(), len(self.ledger.entries)
         self._judge(record, urgent=True)
+        is_everywhere = self.exchange.is_on_every_rank(record)
         if event := record.nonfinite:
             # The finding on the gradient itself comes after any that it follows from.
             own = next((e for e in reversed(self.ledger.entries[known:]) if e.finding.check != INTERNAL_ERROR), None)
-            self._boundary.run(_FOLLOWING_UP, self._failing_steps.follow_up, event, own, self._on_every_rank(record))
+            self._boundary.run(_FOLLOWING_UP, self._failing_steps.follow_up, event, own, is_everywhere)
         self._boundary.run(_LOGGING, self.publisher.history.note, record)
         if event and event.outcome is Outcome.DROPPED and event.skipped >= MOST_DROPPED:
-            faults = [entry.finding for entry in self.ledger.open_faults()]
-            if self._exchange and self._on_every_rank(record):
-                self._exchange.take_unsent()
-            self._stop(
-                faults, reason=f"{event.skipped} steps in a row had a non-finite gradient, so skipping cannot help"
-            )
+            if is_everywhere:
+                self.exchange.mark_as_shared()
+            reason = f"{event.skipped} steps in a row had a non-finite gradient, so skipping cannot help"
+            self._stop([entry.finding for entry in self.ledger.open_faults()], reason=reason)
         fatal = self.ledger.fatal()
-        if fatal and (not self._together or record.graphless_loss):
+        if fatal and self.exchange.stops_at_once(record, optimizer, is_new=fatal != earlier):
             self._stop(fatal)
-        if fatal != earlier and optimizer and self._exchange:
-            if self._stops_every_rank(record):
-                self._exchange.take_unsent()  # rank 0 has the same before it
-                self._stop(fatal)
-            # The others learn of it when the ranks meet. Until then this rank only keeps its weights intact.
-            for param in (param for group in optimizer.param_groups for param in group["params"]):
-                param.grad = None
         self._publish(None, log=False, ends_epoch=False)
-        if running:
+        if was_tracing:
             self.resume_trace()
 
-    def _on_every_rank(self, record: StepRecord) -> bool:
-        """Whether all ranks have this non-finite gradient before them."""
-        replicas, event = self.run.replicas, record.nonfinite
-        if not (self._together and self._exchange and event):
-            return False
-        tensors = compress(self.live.registry.tensors, event.params)
-        reduced = replicas is None or any(id(tensor) in replicas.reduced for tensor in tensors)
-        return reduced and self._plan.shared and not self._exchange.a_rank_failed
-
-    def _stops_every_rank(self, record: StepRecord) -> bool:
-        """Whether they will all stop on it without being told."""
-        ranks = self.run.ranks
-        alike = ranks is not None and (ranks.stop_alike or ranks.terms is None)  # a plain loop agrees after one step
-        return alike and self._on_every_rank(record)
-
     def _stop(self, fatal: list[Finding], *, failed: bool = True, reason: str = STRICT_STOP) -> NoReturn:
-        together = self._together
         self._boundary.run(_LOGGING, lambda: self.measured.note_losses(self.measured.losses.read()))
         self.close(failed=failed)
-        if together and self.run.ranks:
-            self.run.ranks.let_rank_zero_finish()
+        self.exchange.wait_for_the_reports()
         raise GradWatchError(fatal, reason)
 
     def _publish(self, record: StepRecord | None, *, log: bool, ends_epoch: bool) -> None:
         if record:
             self._boundary.run(_LOGGING, self.publisher.history.note, record)
-        self._boundary.run(_LOGGING, self._report, log, ends_epoch)
-
-    def _report(self, log: bool, ends_epoch: bool) -> None:
-        ranks, publish = self.run.ranks, partial(self.publisher.publish, self._step, log=log, ends_epoch=ends_epoch)
-        if not (ranks and self._exchange):
-            publish()
-        elif ranks.together:
-            self._exchange.note_changes()
-            publish()
-        else:
-            headlines = self._exchange.news_for_nobody_else()
-            publish(cannot_reach_rank_zero=bool(headlines and ranks.rank and ranks.should_print(headlines)))
-            if headlines and ranks.rank == 0:
-                ranks.should_print(headlines)
+        with self._boundary.guard(_LOGGING):
+            self.exchange.publish(partial(self.publisher.publish, self._step, log=log, ends_epoch=ends_epoch))
 
     def _complete_the_history(self) -> None:
         """The run may have ended between two records. A device that has failed or hangs must not be waited for."""
@@ -352,20 +354,20 @@ class Watcher:
             self.measured.note_losses(self.measured.losses.read())
 
     def _report_for_the_last_time(self, failed: bool) -> None:
-        unheard = bool(self._exchange and self._exchange.news_for_nobody_else())
-        self.publisher.incomplete |= self._exchange is not None and self._exchange.a_rank_failed
-        self.publisher.finish(self._step, failed=failed, cannot_reach_rank_zero=unheard)
+        has_unsent = self.exchange.close()
+        self.publisher.incomplete |= self.exchange.a_rank_failed
+        self.publisher.finish(self._step, failed=failed, cannot_reach_rank_zero=has_unsent)
 
     def _measure_together(self, event: Callable[..., Any], *args: Any) -> Any:
-        assert self.run.ranks
-        return self.run.ranks.measure_together(partial(self._guarded, event, *args))
+        return self.exchange.measure(partial(self._guarded, event, *args))
 
     def _guarded(self, event: Callable[..., Any], *args: Any, resumes: bool = True) -> Any:
         """Take a measurement, out of the tracer's sight."""
         if self._life is not _Life.WATCHING:
             return None
         tracer, running = self._tracing.tracer if self._tracing else None, False
-        try:
+        result = None
+        with self._boundary.guard(_MEASURING), suppress(NotMeasured):
             if self.live.devices.capture_probes and self.live.devices.are_capturing():
                 self._plan, self._stopwatch.running = SKIPPED, False
                 self.observer.gradients.note_graph_capture()
@@ -373,18 +375,14 @@ class Watcher:
             running = tracer is not None and tracer.pause()
             if self._stopwatch.running:
                 event = partial(self._timed, event)
-            if not self._plan.audit:
-                return event(*args)
-            with np.errstate(all="ignore"):
-                return event(*args)
-        except NotMeasured:
-            return None
-        except Exception as error:
-            self._boundary.fail(_MEASURING, error)
-            return None
-        finally:
-            if running and tracer and resumes:
-                self._boundary.run(WHOLE, tracer.resume)
+            if self._plan.audit:
+                with np.errstate(all="ignore"):
+                    result = event(*args)
+            else:
+                result = event(*args)
+        if running and tracer and resumes:
+            self._boundary.run(WHOLE, tracer.resume)
+        return result
 
     def _timed(self, event: Callable[..., Any], *args: Any) -> Any:
         entered = not self.live.devices.are_capturing() and self._boundary.run(_TIMING, self._stopwatch.enter)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from ..compat import trainer as compat
 from ..compat.packages import is_a
@@ -16,9 +15,9 @@ from ..core.boundary import WHOLE, Boundary
 from ..core.facts import Fact
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Topology, detect, in_process_group
-from ..engine.driver import Driver
 from ..engine.watcher import Watcher
 from ..observe.run import Run
+from ..observe.steps import StepHooks
 from ..options.schema import Options
 from ..trace.compiled import reaches_compiled_code, runs_compiled_code
 from .failing_step import TrainerBatches
@@ -34,11 +33,14 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 
-class Session(Driver):
-    """Lives from the start of a fit to its end."""
+class Session:
+    """Attaches a watcher to one fit, and takes it off again however the fit ends."""
 
     def __init__(self, trainer: pl.Trainer, callback: object, boundary: Boundary) -> None:
-        super().__init__(boundary)
+        self.boundary = boundary
+        self.watcher: Watcher | None = None
+        self._ranks: Ranks | None = None
+        self._step_hooks: StepHooks | None = None
         self._callback = callback
         self.exposed = False
         """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
@@ -51,7 +53,7 @@ class Session(Driver):
         self._topology = boundary.run(WHOLE, self._detect)
         # Lightning puts a barrier between this and `start`, by when every rank that takes part has said so.
         if self._topology and is_a(trainer.strategy, "ParallelStrategy") and in_process_group():
-            self.ranks = Ranks(trainer.strategy.root_device, self._topology.replicas)
+            self._ranks = Ranks(trainer.strategy.root_device, self._topology.replicas)
 
     def start(self, options: Options, results: Sequence[Results]) -> None:
         if self._topology:
@@ -84,28 +86,39 @@ class Session(Driver):
         if self.watcher:
             self.watcher.before_backward(loss)
 
-    def before_clipping(self, optimizer: Optimizer) -> None:
-        if self._sharded:
-            self.add_up_gradients(optimizer)
-        elif self.watcher:
-            self.watcher.before_clipping(optimizer)
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        # A search for the rate or the batch size takes the callbacks off, trains, and puts the weights back.
-        if self._callback in self._trainer.callbacks:  # type: ignore[attr-defined]
-            super().before_update(optimizer)
-        elif self.watcher and not self.detach_if_abandoned():
-            self.watcher.ignore_update()
+    def agree(self) -> None:
+        if self.watcher:
+            self.watcher.exchange.agree()
+        elif self._ranks:
+            self._ranks.opt_out()
 
     def batch_ends(self, outputs: Any, batch_idx: int) -> None:
         trainer = self._trainer
         self.boundary.run(WHOLE, self._let_go_of_the_batch, outputs)
-        # Meetings follow from what all ranks share, and from nothing that the watcher has worked out.
-        if self.ranks and ((batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch):
-            self.step_ends(for_the_watcher=self._ends_step)
+        if self.watcher is None:
             return
-        if self.watcher and self._ends_step:
+        # A sync follows from what all ranks share, and from nothing that the watcher has worked out.
+        if self._ranks and ((batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch):
+            self.watcher.step_ends(batch_ends_step=self._ends_step)
+        elif self._ends_step:
             self.watcher.end()
+
+    def finish(self, *, failed: bool, cause: BaseException | None = None) -> None:
+        try:
+            if self.watcher:
+                self.watcher.finish(failed=failed, cause=cause)
+        finally:
+            self.detach(failed=failed)
+
+    def detach(self, *, failed: bool) -> None:
+        """This makes no collective, and may be called again."""
+        if self._step_hooks:
+            self._step_hooks.remove()
+        self._step_hooks = None
+        if self.watcher:
+            self.watcher.close(failed=failed)
+        if self._ranks:
+            self._ranks.stop_syncing()
 
     def detach_if_abandoned(self) -> bool:
         # An `on_exception` hook that raises keeps Lightning from calling those after it.
@@ -156,8 +169,10 @@ class Session(Driver):
             replayer=replayer,
             batches=self._batches,
             calls_compiled_code=reaches_compiled_code(map(type, trainer.callbacks)),  # type: ignore[attr-defined]
+            # A search for the rate or the batch size takes the callbacks off, trains, and puts the weights back.
+            is_paused=lambda: self._callback not in trainer.callbacks,  # type: ignore[attr-defined]
             detach_if_abandoned=self.detach_if_abandoned,
-            ranks=self.ranks,
+            ranks=self._ranks,
             replicas=topology.replicas,
             shards=topology.shards,
             lacks_wrapper=topology.lacks_wrapper,
@@ -170,8 +185,9 @@ class Session(Driver):
         post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
         watcher = Watcher(run, options, sinks_for(trainer, options), self.boundary)
         self._keeps_last = bool(watcher.observer.tracing and watcher.observer.tracing.can_replay)
-        self.attach(watcher)
-        self.listen_to_steps(in_compiled_code=self.exposed)
+        self.watcher = watcher
+        watcher.attach()
+        self._step_hooks = StepHooks(watcher, self.boundary, in_compiled_code=self.exposed)
         Results.follow(results, watcher, self.boundary, resumed=trainer.ckpt_path is not None, post=post)
 
 

@@ -76,6 +76,8 @@ class Run:
     batches: Batches | None = None
     calls_compiled_code: bool = False
     """The loop or a callback does, outside the model."""
+    is_paused: Callable[[], bool] = bool
+    """Whether the updates at present are no part of the run and will be undone, as in a search for the rate."""
     detach_if_abandoned: Callable[[], bool] = bool
     ranks: Ranks | None = None
     replicas: Replicas | None = None

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from ..compat import hooks
 from ..compat.autograd import inside_backward
 from ..core.boundary import WHOLE, Boundary
-from ..findings import GradWatchError
 
 
 class StepListener(Protocol):
@@ -45,7 +44,7 @@ class StepHooks:
         hooks.AFTER_STEP.remove(self._ends)
 
     def _starts(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
+        with self._boundary.guard(WHOLE):
             if threading.get_ident() != self._thread:
                 if inside_backward():
                     self._listener.update_in_backward(optimizer)
@@ -62,11 +61,7 @@ class StepHooks:
                     self._listener.before_update(optimizer)
             self._open.append(optimizer)
             return replaced
-        except GradWatchError:
-            raise
-        except Exception as error:
-            self._boundary.fail(WHOLE, error)
-            return None
+        return None
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         depth = len(self._open)
@@ -79,17 +74,13 @@ class StepHooks:
         return loss
 
     def _ends(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        try:
+        with self._boundary.guard(WHOLE):
             if len(self._open) > 1:
                 self._forget_failed_steps(still_running=hooks.running_steps())
             if self._open:
                 self._open.pop()
                 if not self._open or self._open[-1] is None:
                     self._listener.after_update(optimizer)
-        except GradWatchError:
-            raise
-        except Exception as error:
-            self._boundary.fail(WHOLE, error)
 
     def forget_failed_steps(self) -> None:
         """Call it where no step can be running."""
