@@ -1,9 +1,11 @@
 """The boundaries that docs/architecture.md promises, beyond those of the imports, which `make lint` holds."""
 
 import ast
+import dataclasses
 import pickle
 import re
 import sys
+from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +20,7 @@ import lightning_gradwatch
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
 from lightning_gradwatch.checks import CHECKS, NotObserved
 from lightning_gradwatch.core.facts import Fact
+from lightning_gradwatch.core.params import Params
 
 PACKAGE = Path(lightning_gradwatch.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -88,3 +91,15 @@ def test_records_are_plain_data(monkeypatch):
     for model, *_, options in FAULTS[::6]:
         fit(model(), GradWatch(verbose=False), **{**options, "steps": 6})
     assert {"trace", "events", "changes", "weights", "unregistered"} <= filled
+
+
+def test_each_column_of_the_table_is_written_in_one_file():
+    columns, writers = {field.name for field in dataclasses.fields(Params)}, defaultdict(set)
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+                owner, _, column = ast.unparse(node.value).rpartition(".")
+                if owner.endswith("params") and column in columns:
+                    writers[column].add(path.name)
+    assert len(writers) > 30
+    assert {column: files for column, files in writers.items() if len(files) > 1} == {}

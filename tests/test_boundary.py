@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from net import Net
 from ranks import on_two_ranks
-from support import Cut, NanAt, attachments, digest, fit, only_fault, run_script, trainer_for
+from support import Cut, NanAt, attachments, digest, faults, fit, only_fault, run_script, trainer_for
 
 from lightning_gradwatch import GradWatch, watch
 from lightning_gradwatch.checks import ZeroGrad
@@ -163,7 +163,7 @@ def test_a_state_that_cannot_be_saved_costs_neither_the_checkpoint_nor_the_findi
     callback = GradWatch()
     with_trainer(callback)
     assert "state_dict" in torch.load("saved.ckpt", weights_only=True)
-    assert {finding.check for finding in callback.findings} == {"no_grad", "nonfinite_grad", "internal_error"}
+    assert {finding.check for finding in faults(callback)} == {"no_grad", "nonfinite_grad", "internal_error"}
 
 
 def test_an_internal_error_in_another_process_reaches_the_suite():

@@ -18,7 +18,7 @@ from test_sharded import NEW
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_gradwatch import GradStatsMonitor, GradWatch, GradWatchError, replay, watch
+from lightning_gradwatch import GradWatch, GradWatchError, replay, watch
 from lightning_gradwatch.integration.replay.replayer import TrainerReplayer
 from lightning_gradwatch.testing import assert_trains
 
@@ -201,8 +201,6 @@ def test_setups_in_which_it_cannot_be_kept_are_refused():
 
     with pytest.raises(ValueError, match="check_every_n_steps must be 1, got 2"):
         GradWatch(skip_nonfinite=True, check_every_n_steps=2)
-    with pytest.raises(ValueError, match="need the gradient checks"):
-        GradStatsMonitor(capture=True)
     with pytest.raises(ValueError, match="LBFGS moves the weights"):
         fit(Lbfgs(), GradWatch(skip_nonfinite=True))
     with (

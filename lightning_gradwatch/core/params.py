@@ -25,13 +25,8 @@ class Library(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Params:
-    """A slot is a parameter's index in these arrays. It is never reused for another name.
-
-    Only the observer writes to its own table. A record holds a read-only copy.
-    """
-
-    locked_with_record: ClassVar[bool] = True
+class _Identity:
+    """What each tensor is. `ParamRegistry` writes these fields."""
 
     names: tuple[str, ...] = ()
     aliases: tuple[Sequence[str], ...] = ()
@@ -54,9 +49,14 @@ class Params:
     is_pruned: Mask = _column(False)
     is_buffer: Mask = _column(False)
     trainable: Mask = _column(False)
-    optimized: Mask = _column(False)
     must_not_change: Mask = _column(False)
     """Listed in `frozen`."""
+
+
+@dataclass(frozen=True, eq=False)
+class _GradientHistory:
+    """What each tensor's gradient has been. `OptimizerHistory` writes these columns."""
+
     steps: Ints = _column(0)
     """Observed steps of its own optimizer while it was trainable."""
     last_step: Ints = _column(-1)
@@ -73,7 +73,6 @@ class Params:
     is_none: Mask = _column(False)
     had_any: Mask = _column(False)
     had_nonzero: Mask = _column(False)
-    had_nonfinite_cleaned: Mask = _column(False)
     norm: Floats = _column(np.nan)
     log10_rms: Floats = _column(np.nan)
     """Of its gradient, smoothed over the steps on which that was not zero."""
@@ -81,6 +80,27 @@ class Params:
     """The highest `log10_rms` so far."""
     first: Floats = _column(np.nan)
     """The first `log10_rms`."""
+    dropped: Mask = _column(False)
+    """The gradient was there after the backward pass, and gone at the step."""
+
+
+@dataclass(frozen=True, eq=False)
+class _OddUpdates:
+    """The updates that went an unusual way. `Gradients` writes these columns."""
+
+    had_nonfinite_cleaned: Mask = _column(False)
+    owed_since: Ints = _column(-1)
+    """The step since which the tensor has had gradients while its optimizer has never stepped, or -1."""
+    stepped_in_backward: Mask = _column(False)
+    stepped_unseen: Mask = _column(False)
+    """An optimizer updates the tensor without torch's hooks, as in a captured graph."""
+
+
+@dataclass(frozen=True, eq=False)
+class _OptimizerSettings:
+    """What each tensor's optimizer does with it. `OptimizerRegistry` and its readers write these columns."""
+
+    optimized: Mask = _column(False)
     lr: Floats = _column(np.nan)
     base_lr: Floats = _column(np.nan)
     """The rate that a scheduler starts from."""
@@ -93,8 +113,12 @@ class Params:
     """A scheduler owns its learning rate."""
     resting_since: Ints = _column(-1)
     """The value of `steps` when its learning rate became zero, or -1."""
-    owed_since: Ints = _column(-1)
-    """The step since which it has had gradients and its optimizer has never stepped, or -1."""
+
+
+@dataclass(frozen=True, eq=False)
+class _WeightHistory:
+    """How each tensor's values have changed. `WeightChangesCollector` writes these columns."""
+
     has_moved: Mask = _column(False)
     weight_rms: Floats = _column(np.nan)
     """This and the next four are as of the latest audit."""
@@ -104,12 +128,19 @@ class Params:
     update_per_lr: Floats = _column(np.nan)
     """`update_rms` over the learning rate: up to 1 for Adam, and the gradient's RMS for plain SGD."""
     largest_update_rms: Floats = _column(np.nan)
-    dropped: Mask = _column(False)
-    """Its gradient was there after backward, and gone at the step."""
-    updated_externally: Mask = _column(False)
-    """Something other than an observed optimizer trains it."""
-    writes_hidden: Mask = _column(False)
-    """Its updates cannot be told from other writes."""
+    changes_without_optimizer: Mask = _column(False)
+    is_shard: Mask = _column(False)
+    """Writes to a shard cannot be judged, unless `frozen` lists it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Params(_Identity, _GradientHistory, _OddUpdates, _OptimizerSettings, _WeightHistory):
+    """The table of the model's tensors. A slot is a tensor's index in its arrays, and is never reused for another name.
+
+    A record holds a read-only copy.
+    """
+
+    locked_with_record: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._grow()
@@ -157,6 +188,16 @@ class Params:
     def learning(self) -> Mask:
         """The parameters that an optimizer is meant to move."""
         return self.exists & self.trainable & self.optimized & (self.size > 0)
+
+    @property
+    def updated_externally(self) -> Mask:
+        """The tensors that something other than an observed optimizer step trains."""
+        return self.stepped_in_backward | self.changes_without_optimizer
+
+    @property
+    def writes_hidden(self) -> Mask:
+        """The tensors whose updates cannot be told from other writes."""
+        return self.stepped_in_backward | self.stepped_unseen | self.is_shard
 
     def share(self, chosen: Mask) -> float:
         """How much of what is being trained these parameters make up."""

@@ -6,6 +6,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,7 +51,9 @@ class Publisher:
         self._measured = measured
         self._ledger = ledger
         self._boundary = boundary
-        self._delivery, self._cost = Delivery(sinks), cost
+        self._delivery = Delivery(sinks)
+        self._draws = any(sink.draws for sink in sinks)
+        self._cost = cost
         self.incomplete = self.interrupted = False
         self.hidden: set[Fact] = set()
         """The facts that the setup has kept out of sight."""
@@ -80,15 +83,19 @@ class Publisher:
 
     def finish(self, step: int, *, failed: bool, cannot_reach_rank_zero: bool) -> None:
         status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
-        status.outcome = "failed" if failed else "finished"
-        status.incomplete |= failed and bool(status.checks) and not self._measured.timeline.norms.bins  # it had no step
-        status.interrupted = failed and self.interrupted
+        had_no_step = bool(status.checks) and not self._measured.timeline.norms.bins
+        status = replace(
+            status,
+            outcome="failed" if failed else "finished",
+            incomplete=status.incomplete or (failed and had_no_step),
+            interrupted=failed and self.interrupted,
+        )
         self._delivery.catch_up(status)
         self._send_scalars(status, log=self._last_log != step, ends_epoch=True)
         self._send_findings(status)
         self._delivery.pictures(status)
         self._delivery.finish(status)
-        if status.lacks_picture and self._options.verbose:
+        if self._draws and self._options.verbose and not picture.can_draw():
             warn(f"GradWatch: {picture.HINT}")
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
@@ -101,13 +108,12 @@ class Publisher:
                 values = self._statistics.values(self._measured.stats)
                 if (ratio := values.get("gradwatch/update_ratio")) is not None:
                     self._measured.timeline.update_ratios.add(step, ratio)
-            if (
-                self._measured.stats.taken_at != step and status.outcome != "running"
-            ):  # the run stopped on an ordinary step
+            stopped_on_an_ordinary_step = self._measured.stats.taken_at != step and status.outcome != "running"
+            if stopped_on_an_ordinary_step:
                 values = {"gradwatch/grad_norm": history.last_norm} if history.last_norm is not None else {}
             values.update((optimizer_key(label), norm) for label, norm in history.latest_norms.items())
             history.latest_norms.clear()
-            status.histograms = self._measured.histograms
+            status = replace(status, histograms=self._measured.histograms)
             self._measured.histograms = {}
         if self._options.checks and (flags := self._flag_values(status)) and (log or flags != self._flags):
             values.update(flags)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -71,3 +73,12 @@ def blocks(tensors: Sequence[Tensor | None], *, uncut: bool = False) -> Iterator
         for start in range(0, len(members), rows):
             batch = members[start : start + rows]
             yield [position for position, _ in batch], torch.stack([values for _, values in batch]).reshape(-1, size)
+
+
+@lru_cache(maxsize=1024)
+def sampling_stride(size: int, wanted: int) -> int:
+    """Return the stride of an even sample. It shares no factor with the size, so it visits all rows and columns."""
+    stride = -(-size // wanted)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return stride

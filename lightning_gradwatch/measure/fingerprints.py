@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.fingerprints import Fingerprints
-from .blocks import blocks
+from .blocks import blocks, sampling_stride
 from .transfer import Array, Reading
 
 _ALL_SAMPLES = 1 << 20
@@ -38,7 +37,7 @@ def read_fingerprint(tensors: Sequence[Tensor | None], like: Fingerprints | None
         bits = block.view(_INTEGERS[block.element_size()])
         # Summing in the same width wraps around, which a checksum does not mind, and needs no wider copy.
         checksums.append(bits.sum(1, dtype=bits.dtype if block.element_size() >= 4 else torch.int32))
-        sample = block if sizes[rows[0]] <= wanted else block[:, :: _stride(sizes[rows[0]], wanted)]
+        sample = block if sizes[rows[0]] <= wanted else block[:, :: sampling_stride(sizes[rows[0]], wanted)]
         # A view would keep the whole block alive, and would change with the weight.
         samples.append(sample.to(torch.float64 if block.dtype is torch.float64 else torch.float32, copy=True).view(-1))
         positions += rows
@@ -57,12 +56,3 @@ def _assemble(layout: tuple[list[int], ...], like: Fingerprints | None, sums: Ar
     totals = np.zeros(len(sizes), np.int64)
     np.add.at(totals, runs[1], sums.astype(np.int64))
     return Fingerprints(totals, samples.astype(np.float64), owners, scale, runs, layout)
-
-
-@lru_cache(maxsize=1024)
-def _stride(size: int, wanted: int) -> int:
-    """A stride that shares no factor with the size, so that the sample visits all rows and columns."""
-    stride = -(-size // wanted)
-    while math.gcd(stride, size) != 1:
-        stride += 1
-    return stride

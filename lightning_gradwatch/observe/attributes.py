@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..compat.modules import plain_attributes, unwrapped
+from ..measure.walk import walk
 
-_LONGEST_CONTAINER = 4096
 _DEPTH = 3
 
 
@@ -22,25 +21,10 @@ def hidden_in(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
     for path, module in modules.items():
         prefix = unwrapped(path)
         for name, value in plain_attributes(module).items():
-            yield from _search(f"{prefix}.{name}" if prefix else name, value, seen, _DEPTH)
-
-
-def _search(path: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, Any, bool]]:
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str) or id(value) in seen:
-        return
-    seen.add(id(value))
-    children: Iterable[tuple[str, Any]] = ()
-    if issubclass(kind, (Tensor, Optimizer)):
-        yield path, value, False
-    elif issubclass(kind, nn.Module):
-        yield from ((f"{path}.{name}", param, not value.training) for name, param in value.named_parameters())
-    elif issubclass(kind, dict) and len(value) <= _LONGEST_CONTAINER:
-        children = ((f"{path}[{key!r}]", item) for key, item in dict.items(value))
-    elif issubclass(kind, (list, tuple, set)) and len(value) <= _LONGEST_CONTAINER:
-        children = ((f"{path}[{position}]", item) for position, item in enumerate(value))
-    elif kind.__dictoffset__ and not issubclass(kind, (type, ModuleType)) and "lightning" not in kind.__module__:
-        children = ((f"{path}.{key}", item) for key, item in object.__getattribute__(value, "__dict__").items())
-    if depth:
-        for name, child in list(children):
-            yield from _search(name, child, seen, depth - 1)
+            if value is None or type(value) in (bool, int, float, str):  # as nearly all are
+                continue
+            for where, leaf in walk(value, f"{prefix}.{name}" if prefix else name, depth=_DEPTH, seen=seen):
+                if issubclass(type(leaf), (Tensor, Optimizer)):
+                    yield where, leaf, False
+                elif issubclass(type(leaf), nn.Module):
+                    yield from ((f"{where}.{own}", param, not leaf.training) for own, param in leaf.named_parameters())

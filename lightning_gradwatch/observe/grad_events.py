@@ -13,6 +13,7 @@ from ..measure.transfer import Reading
 from .backward_hooks import BackwardHooks
 from .grad_lifetimes import GradLifetimes, Look
 from .grad_reader import GradReader, Phase
+from .optimizer_history import mark_dropped
 from .state import CurrentStep, Feedback, LiveModel
 
 
@@ -86,7 +87,7 @@ class GradEventsCollector:
         self._enter_last_pass()
         events = self.lifetimes.next_batch() if self.lifetimes and self._step.audit_is_open else None
         if events:
-            self._live.params.dropped[events.dropped] = True
+            mark_dropped(self._live.params, events.dropped)
         self.close()
         return events
 

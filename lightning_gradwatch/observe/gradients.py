@@ -18,6 +18,7 @@ from ..core.suspicion import Need
 from ..measure.readable import kind_of
 from .grad_reader import UNDERFLOWS, GradReader, Phase
 from .losses import loss_value
+from .optimizer_history import mark_dropped
 from .state import CurrentStep, Feedback, LiveModel, Measurements
 
 _OVERFLOWS = 1e19
@@ -67,11 +68,12 @@ class Gradients:
             self._nonfinite = NonFinite(Outcome.CLEANED, params.mask(cleaned))
             self._step.worth_judging |= not params.had_nonfinite_cleaned[cleaned].all()
             params.had_nonfinite_cleaned[cleaned] = True
-        params.trainable[slots] = np.array([tensor.requires_grad for tensor in reader.tensors], bool) | (used > 0)
+        requires_grad = np.array([tensor.requires_grad for tensor in reader.tensors], bool)
+        self._live.registry.note_trainable(slots, requires_grad | (used > 0))
         came_back, resting = slots[(params.absent[slots] > 0) & (used > 0)], (params.resting_since >= 0).sum()
         reader.note_settings()
         history.add(self._step.number, used, None if self._live.run.scaler else self._step.loss)
-        params.dropped[slots[(seen > UNDERFLOWS) & (used <= 0)]] = True
+        mark_dropped(params, slots[(seen > UNDERFLOWS) & (used <= 0)])
         recovers = history.weights_nonfinite or (len(came_back) > 0 and bool(self._feedback.flagged()[came_back].any()))
         self._step.worth_judging |= recovers or resting != (params.resting_since >= 0).sum() or history.idle == 1
         history.weights_nonfinite = False
@@ -84,7 +86,7 @@ class Gradients:
             if self._live.run.scaler is not None:
                 self._lose(reader, norms, skipped=True)
         elif not reader.hooked:
-            self._live.params.writes_hidden[reader.history.slots] = reader.unaudited = True
+            self._live.params.stepped_unseen[reader.history.slots] = reader.unaudited = True
             reader.history.add(self._step.number, norms, self._step.loss)
 
     def note_second_step(self, reader: GradReader) -> None:
@@ -101,7 +103,7 @@ class Gradients:
     def note_graph_capture(self) -> None:
         """A replay updates the weights without a call that could be seen."""
         self._in_a_graph = self._step.worth_judging = True
-        self._live.params.writes_hidden[:] = True
+        self._live.params.stepped_unseen[:] = True
 
     def saw_losses(self, losses: list[Tensor]) -> None:
         if self._step.audited_loss is None and losses:
@@ -117,7 +119,7 @@ class Gradients:
         if self._step.audit_is_open:
             self._measured.note_losses(self._measured.losses.read() or self._announced_loss())
         if slots := list(self._stepped_in_backward):
-            self._live.params.updated_externally[slots] = self._live.params.writes_hidden[slots] = True
+            self._live.params.stepped_in_backward[slots] = True
         event, self._nonfinite = self._nonfinite, None
         return event
 

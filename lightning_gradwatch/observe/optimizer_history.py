@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from ..core.arrays import NO_GRAD, Floats, Ints
+from ..core.arrays import NO_GRAD, Floats, Ints, Mask
 from ..core.param_history import GRADIENT, ParamHistory, State
 from ..core.params import Params
 from ..core.record import GROWTH, SPIKE, NormSpike, OptimizerSummary
@@ -165,3 +165,8 @@ class OptimizerHistory:
         # A spike must not hide the next one, but a level that lasts becomes the new normal.
         if not spike or self.steps < _BASELINE_STEPS or min(self.totals, default=0) > self.peak:
             self.peak = max(self.peak, total)
+
+
+def mark_dropped(params: Params, chosen: Mask | Ints | list[int]) -> None:
+    """Note gradients that were cleared before their step. The next gradient that is used takes the mark off."""
+    params.dropped[chosen] = True

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..compat.modules import buffers_of, parameters_of, unwrapped
+from ..core.arrays import Ints, Mask
 from ..core.params import Params
 from ..core.patterns import Pattern
 from ..core.where import Where
@@ -98,6 +99,9 @@ class ParamRegistry:
         self._lazy = any(tensor is not None and is_lazy(tensor) for tensor in self.tensors)
         self._registered_at.clear()
         self.outdated = False
+
+    def note_trainable(self, slots: Ints | int, requires_grad: Mask | bool) -> None:
+        self.params.trainable[slots] = requires_grad
 
     def verify(self) -> None:
         """Catch the changes that no registration hook announces."""

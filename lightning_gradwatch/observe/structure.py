@@ -62,7 +62,7 @@ class Structure:
                     and not params.is_buffer[slot]
                     and not (params.optimized[slot] and params.steps[slot])
                 ):
-                    params.trainable[slot] = tensor.requires_grad
+                    self._registry.note_trainable(slot, tensor.requires_grad)
             for reader in self._optimizers.readers:
                 reader.unsettle()
         if new:

@@ -15,18 +15,18 @@ from ..analysis.inputs import input_scale
 from ..compat.tensors import without_function_modes
 from ..core.facts import HIDDEN_BY_COMPILING, Fact, Hidden
 from ..core.record import InputScale, NonFinite
-from ..core.statistics import rms
 from ..core.trace import Trace
-from ..measure.statistics import exact_norms
 from ..trace.compiled import runs_compiled_code
 from ..trace.probe import probe
 from ..trace.recorder import Subject
 from ..trace.tracer import Tracer
 from .grad_events import GradEventsCollector
 from .grad_reader import GradReader
+from .optimizer_history import mark_dropped
 from .run import attempt
 from .state import CurrentStep, Feedback, LiveModel
 from .unregistered import UnregisteredSearch
+from .weight_changes import measure_weights
 
 _MOST_FAILURES = _MOST_REPLAYS = 3
 _TRACED_MICRO_BATCHES = 3
@@ -151,7 +151,7 @@ class Tracing:
         params = self._live.params
         if trace := self.finish():  # an earlier callback may clear a gradient before any hook of ours sees it
             absent = np.flatnonzero(params.learning & (params.absent > 0)).tolist()
-            params.dropped[[slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)]] = True
+            mark_dropped(params, [slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)])
         return trace
 
     def hidden(self) -> list[Hidden]:
@@ -190,10 +190,8 @@ class Tracing:
     def explained(self, event: NonFinite) -> NonFinite:
         """Add this step's trace to a non-finite gradient, or that of a replay if the user has asked for one."""
         params = self._live.params
-        sizes = rms(exact_norms(self._live.registry.readable()), params.size)
+        sizes = measure_weights(self._live)
         bad_weights = ~np.isfinite(sizes) & ~params.is_buffer & params.optimized
-        params.weight_rms[:] = sizes
-        params.first_weight_rms[params.last_step < 0] = sizes[params.last_step < 0]
         trace, reason = self.finish(), ""
         is_news = (event.params & ~self._feedback.finished_with(Fact.NONFINITE_CAUSE)).any()
         if trace is None and is_news and not bad_weights.any():

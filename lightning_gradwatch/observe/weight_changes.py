@@ -16,6 +16,7 @@ from ..core.fingerprints import Fingerprints
 from ..core.param_history import UPDATE
 from ..core.statistics import rms
 from ..measure.readable import overlap
+from ..measure.statistics import exact_norms
 from ..measure.transfer import Reading
 from .grad_reader import GradReader
 from .state import CurrentStep, Feedback, LiveModel, Measurements
@@ -90,7 +91,7 @@ class WeightChangesCollector:
             masks = changes.moved, changes.moved_while_frozen, changes.made_nonfinite, changes.written
             self._live.source.combine(self._live.registry.tensors, masks, (changes.weight, self._updates))
             self._note_updates(changes)
-            self._live.params.writes_hidden[~self._live.params.must_not_change] = True
+            self._live.params.is_shard[~self._live.params.must_not_change] = True
         self._note_outside_training(changes, events)
         return changes
 
@@ -145,7 +146,7 @@ class WeightChangesCollector:
 
     def _note_outside_training(self, changes: WeightChanges, events: GradEvents | None) -> None:
         """Mark the parameters that keep changing although no observed optimizer moves them."""
-        params, external = self._live.params, self._live.params.updated_externally
+        params, external = self._live.params, self._live.params.changes_without_optimizer
         changed = (changes.written | changes.moved_while_frozen) & params.trainable
         if not (changed | external).any():
             return
@@ -154,3 +155,12 @@ class WeightChangesCollector:
         if events:  # one write, such as an initialisation, is no training
             external[changes.compared & events.received & ~params.optimized] = False
         external[changed & (~params.optimized | params.is_none | (params.last_step < 0))] = True
+
+
+def measure_weights(live: LiveModel) -> Floats:
+    """Read the RMS of all weights now, outside an audit."""
+    params = live.params
+    sizes = rms(exact_norms(live.registry.readable()), params.size)
+    params.weight_rms[:] = sizes
+    params.first_weight_rms[params.last_step < 0] = sizes[params.last_step < 0]
+    return sizes

@@ -59,8 +59,9 @@ class Delivery:
             self._send(outlet, status)
 
     def finish(self, status: Status) -> None:
+        report = next((outlet.sink.report for outlet in self._outlets if outlet.sink.report), "")
         for outlet in self._outlets:
-            self._try(outlet, outlet.sink.finish, status)
+            self._try(outlet, outlet.sink.finish, replace(status, report=report))
         self._outlets = []
 
     def _send(self, outlet: _Outlet, status: Status) -> None:

@@ -22,6 +22,8 @@ _LONGEST_KEY = 230
 class MlflowSink(LoggerSink):
     """For `MLFlowLogger`."""
 
+    draws = True
+
     _is_cleared = False
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:

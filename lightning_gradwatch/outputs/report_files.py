@@ -19,6 +19,8 @@ _BYTES_UP_TO_THE_ID = 256
 class ReportFiles(Sink):
     """Rewrites `report.json` whenever the findings change, and both reports whenever pictures are drawn."""
 
+    draws = True
+
     def __init__(self, path: str | Callable[[], str]) -> None:
         """Working out a logger's folder may need its server, so that waits for the first write."""
         self.name = path if isinstance(path, str) else "the folder of the reports"
@@ -44,7 +46,7 @@ class ReportFiles(Sink):
             folder.write_text(self._file, json_report.render(status))
             if page:
                 folder.write_text(name := self._file.replace(".json", ".html"), html_report.render(status))
-                status.report = without_password(f"{self._path}/{name}")
+                self.report = without_password(f"{self._path}/{name}")
 
     def _own_file(self, folder: Folder, run_id: str) -> str:
         """The newest run takes `report.json` and renames what is there. A run that is still going follows its file."""

@@ -12,6 +12,10 @@ class Sink:
     """An output overrides the events that it cares for. One that raises gives a warning, and is tried again later."""
 
     name = "an output"
+    draws = False
+    """The output shows the picture of the gradient flow."""
+    report = ""
+    """Where the output has written the HTML report."""
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
         """There are numbers to log at `status.step`."""

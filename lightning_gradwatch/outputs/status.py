@@ -26,7 +26,7 @@ _RECENT_ENOUGH = 0.8
 """A loss that was last seen before this share of the run is not its end."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Status:
     """All that an output may read."""
 
@@ -62,8 +62,6 @@ class Status:
     """What made it fail was Ctrl-C or SIGTERM."""
     report: str = ""
     """Where the HTML report has been written."""
-    lacks_picture: bool = False
-    """An output wanted one, and matplotlib is missing."""
     incomplete: bool = False
     """Some of the run could not be checked."""
     cannot_reach_rank_zero: bool = False
@@ -147,5 +145,4 @@ class Status:
 
     @cached_property
     def flow_picture(self) -> picture.Picture | None:
-        self.lacks_picture = not picture.can_draw()
         return flow_map.draw(self.timeline, self.table, self.flagged)

@@ -23,6 +23,8 @@ _LAYOUT_RUN = "gradwatch_layout"
 class TensorBoardSink(LoggerSink):
     """For `TensorBoardLogger`."""
 
+    draws = True
+
     _charted: list[str] | None = None
     """The keys that have a chart of their own, once there is a layout."""
 

@@ -26,6 +26,8 @@ _SECONDS_BETWEEN_LIKE_ALERTS = 300
 class WandbSink(LoggerSink):
     """For `WandbLogger`."""
 
+    draws = True
+
     def __init__(self, logger: Any, options: Options) -> None:
         super().__init__(logger, options)
         self._alerts = 0

@@ -13,7 +13,7 @@ from ..analysis.operations import Kind, is_kind
 from ..compat.tensors import dispatch_mode_count, has_storage
 from ..core.trace import Pair, Source, Trace
 from ..core.where import Where
-from ..measure.blocks import at_least_float32
+from ..measure.blocks import at_least_float32, sampling_stride
 from ..measure.readable import has_memory, is_ordinary
 from ..measure.transfer import to_host
 
@@ -85,7 +85,7 @@ class Pairs:
         )
         # Only the samples are converted: a float32 copy of all classes would take twice the memory of the logits.
         labelled = picked.gather(1, labels.long().clamp(0, scores.shape[1] - 1).unsqueeze(1))
-        columns = at_least_float32(picked[:, :: -(-scores.shape[1] // _MOST_COLUMNS)])
+        columns = at_least_float32(picked[:, :: sampling_stride(scores.shape[1], _MOST_COLUMNS)])
         mean = columns.mean(1, keepdim=True)
         self._keep(pair, predicted=columns - mean, wanted=labels, margin=labelled - mean)
 
@@ -103,7 +103,7 @@ def _slices(shape: Sequence[int]) -> tuple[slice, ...]:
     """An even sample of a tensor of this shape."""
     longest = max(2, round(_MOST_COLUMNS ** (1 / max(1, len(shape) - 1))))
     limits = [_MOST_ROWS if len(shape) > 1 else _MOST_ROWS * 4, *[longest] * (len(shape) - 1)]
-    return tuple(slice(None, None, -(-size // limit)) for size, limit in zip(shape, limits, strict=True))
+    return tuple(slice(None, None, sampling_stride(size, limit)) for size, limit in zip(shape, limits, strict=True))
 
 
 def _sample(tensor: Tensor) -> Tensor:

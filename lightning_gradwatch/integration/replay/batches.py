@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections import UserDict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
-from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,12 +15,12 @@ from ...compat.tensors import has_storage
 from ...core.statistics import LARGEST
 from ...measure.readable import has_memory, is_ordinary
 from ...measure.statistics import sums
+from ...measure.walk import walk
 from ...options.schema import Options
 from .global_state import RandomState, random_state_reader
 
 MOST_BYTES = 32 << 20
 _MOST_BATCHES = 32
-_MOST_PARTS = 2000
 
 
 @dataclass(slots=True)
@@ -75,65 +71,24 @@ class KeptBatches:
 
 
 def parts_of(batch: Any) -> list[Any]:
-    """What a batch holds in its containers and attributes, the nearest first. None of the user's code is run."""
-    found, waiting, seen = [], [batch], set()
-    for value in waiting:
-        if id(value) in seen and type(value) not in (int, float, str):
-            continue
-        seen.add(id(value))
-        if (parts := _parts(value)) is None:
-            found.append(value)
-        else:
-            waiting += islice(parts, max(0, _MOST_PARTS - len(waiting)))
-    return found
+    return [value for _, value in walk(batch)]
 
 
-def nonfinite_field(value: Any, path: str = "batch", depth: int = 4) -> tuple[str, tuple[int, ...]] | None:
-    """The first part of a batch that holds a NaN or Inf, as an expression, and the rows of it that do."""
-    if isinstance(value, Tensor):
-        readable = is_ordinary(value) and (value.is_floating_point() or value.is_complex()) and has_memory(value)
-        if not readable or np.isfinite(sums([value])[0, LARGEST]):
-            return None
-        return path, _rows(~value.detach().isfinite()) if has_storage(value) else ()
-    if isinstance(value, (float, np.ndarray)):
-        is_bad = np.asarray(value).dtype.kind in "fc" and not np.isfinite(value).all()
-        return (path, _rows(torch.as_tensor(~np.isfinite(value)))) if is_bad else None
-    if isinstance(value, (dict, UserDict)):
-        parts: Iterable[tuple[str, Any]] = ((f"{path}[{key!r}]", part) for key, part in value.items())
-    elif isinstance(value, (list, tuple)):
-        parts = ((f"{path}[{position}]", part) for position, part in enumerate(value))
-    elif _parts(value):
-        parts = ((f"{path}.{name}", part) for name, part in _attributes(value).items())
-    else:
-        return None
-    fields = (nonfinite_field(part, name, depth - 1) for name, part in islice(parts, _MOST_PARTS if depth else 0))
-    return next(filter(None, fields), None)
+def nonfinite_field(batch: Any) -> tuple[str, tuple[int, ...]] | None:
+    """Find the first part of a batch that holds a NaN or Inf. Returns it as an expression, with the rows that do."""
+    for path, value in walk(batch, "batch"):
+        if isinstance(value, Tensor):
+            readable = is_ordinary(value) and (value.is_floating_point() or value.is_complex()) and has_memory(value)
+            if readable and not np.isfinite(sums([value])[0, LARGEST]):
+                return path, _rows(~value.detach().isfinite()) if has_storage(value) else ()
+        is_numeric = isinstance(value, (float, np.ndarray)) and np.asarray(value).dtype.kind in "fc"
+        if is_numeric and not np.isfinite(value).all():
+            return path, _rows(torch.as_tensor(~np.isfinite(value)))
+    return None
 
 
 def _rows(bad: Tensor) -> tuple[int, ...]:
     return tuple(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()) if bad.ndim else ()
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """What an object holds in its `__dict__` and its `__slots__`, without running a property."""
-    found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
-    for base in type(value).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(member) is MemberDescriptorType:
-                with suppress(AttributeError):  # not set
-                    found[name] = member.__get__(value)
-    return found
-
-
-def _parts(value: Any) -> Iterable[Any] | None:
-    kind = type(value)
-    if issubclass(kind, dict):
-        return dict.values(value)
-    if issubclass(kind, (list, tuple)):
-        return list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
-    if issubclass(kind, (Tensor, np.ndarray, ModuleType)) or callable(value):
-        return None
-    return _attributes(value).values() or None
 
 
 def same_data(real: Any, replayed: Any, current: Callable[[Tensor], Tensor]) -> bool:
