@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .core.version import __version__ as __version__
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .callbacks import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
     from .captured import replay
-    from .core.statistics import Stats
     from .description import Description, describe
     from .findings import Finding, GradWatchError, Location, Severity
     from .plain_loop import watch
+    from .record.stats import Stats
 
 __all__ = [
     "Description",
@@ -35,7 +35,7 @@ _HOMES = {
     "captured": ("replay",),
     "description": ("Description", "describe"),
     "findings": ("Finding", "GradWatchError", "Location", "Severity"),
-    "core.statistics": ("Stats",),
+    "record.stats": ("Stats",),
     "plain_loop": ("watch",),
 }
 

@@ -8,11 +8,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .commands.compare import compare
-from .commands.reports import BadReport, read_report
-from .commands.show import show
-from .core.version import __version__
+from .cli.compare import compare
+from .cli.report import BadReport, read_report, show
 from .findings import printable, without_password
+from .version import __version__
 
 _NOTHING, _SOMETHING, _BAD_INPUT = 0, 1, 2
 _RUN = "a report.json, or a folder above one"

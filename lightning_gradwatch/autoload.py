@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .core.switches import SWITCHES
+from .options.values import SWITCHES
 
 _STRICTNESS: dict[str, bool | str] = {"strict": True, "warning": "warning"}
 

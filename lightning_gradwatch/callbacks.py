@@ -14,17 +14,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .compat.packages import Callback
-from .core.boundary import WHOLE, Boundary
-from .core.facts import Fact, Job
-from .core.notices import warn
-from .core.statistics import Stats
 from .engine.options import idle_argument, merge_options, resolve_options
 from .engine.redaction import redacted
+from .errors import WHOLE, Boundary, warn
 from .findings import Findings
-from .integration.results import Results
-from .integration.session import Session
 from .observe.resume import digest
 from .options.schema import OPTIONS, Options, Setting
+from .record.facts import Fact, Job
+from .record.stats import Stats
+from .trainer.results import Results
+from .trainer.session import Session
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -294,7 +293,7 @@ class EnvironmentGradWatch(GradWatch):
 
 
 class TrialGradWatch(GradWatch):
-    """For the few steps of `assert_trains` and `replay`, which settle the options themselves."""
+    """The callback that `assert_trains` and `replay` use for their few steps. They settle its options themselves."""
 
     def __init__(self, options: Options) -> None:
         self._configure(replace(options, is_trial=True, runs_eagerly=True))

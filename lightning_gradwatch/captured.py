@@ -17,19 +17,19 @@ from torch.utils.data import DataLoader
 from .callbacks import TrialGradWatch
 from .checks.nonfinite_grad import NonFiniteGrad
 from .checks.not_observed import NotObserved
-from .compat import dynamo
-from .compat.autograd import backward_through_modes
+from .compat import modes
 from .compat.modules import unwrapped, without_compiling
 from .compat.packages import Callback, is_a, package_of
-from .core.facts import Job
-from .core.notices import no_warnings
-from .core.record import ALWAYS_HINT
+from .compat.tensors import backward_through_modes
 from .engine.options import parse_options
+from .errors import no_warnings
 from .findings import Finding, Findings, GradWatchError, Severity
-from .integration.copies import QUIET_TRAINER, eager_copy
-from .integration.replay.global_state import global_state_restored, set_from_tensors
-from .outputs.capture_file import named_tensors, read_capture
+from .nonfinite.capture import named_tensors, read_capture
+from .nonfinite.copying import QUIET_TRAINER, eager_copy
+from .nonfinite.guards import global_state_restored, set_from_tensors
 from .plain_loop import watch
+from .record.facts import Job
+from .record.step import ALWAYS_HINT
 from .trace.calls import map_leaves, tensors_in
 
 _OPTIONS = {"explain": "always", "report": False, "verbose": False}
@@ -62,7 +62,7 @@ def replay(path: str | os.PathLike[str], module: nn.Module) -> list[Finding]:
     copy = eager_copy(module)
     device = next((param.device for param in copy.parameters()), torch.device("cpu"))
     restore = partial(_restore, path, saved, copy)
-    with global_state_restored(device), dynamo.eagerly():
+    with global_state_restored(device), modes.eagerly():
         findings = (_in_a_trainer if saved["loop"] == "trainer" else _in_a_plain_loop)(saved, copy, device, restore)
     if not any(finding.check == NonFiniteGrad.name for finding in findings):
         why = (
@@ -106,7 +106,7 @@ def _in_a_trainer(saved: dict[str, Any], copy: Any, device: torch.device, restor
         current_epoch = property(lambda self: saved["epoch"])
 
     class AsItWas(Callback):
-        """It acts after the hooks that start a fit, which may change the weights."""
+        """This callback puts the captured state back after the hooks that start a fit, which may change the weights."""
 
         def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
             if batch_idx == 0:

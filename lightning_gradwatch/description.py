@@ -14,16 +14,41 @@ from torch.nn.parameter import is_lazy
 
 from .compat.modules import unwrapped
 from .compat.tensors import viewed_tensor
-from .core.naming import count
-from .core.statistics import LARGEST, NONZERO, SQUARES, SUM, is_minute, reference_level
 from .findings import printable
 from .measure.readable import is_ordinary
-from .measure.sparsity import zero_pattern
 from .measure.statistics import sums
+from .naming import count
+from .record.stats import LARGEST, NONZERO, SQUARES, SUM, is_tiny, reference_level
 from .trace.graph import leaves
 
+
+def zero_pattern(grad: Tensor) -> tuple[tuple[int, ...], list[int]]:
+    """The index of the first entry that is not zero, and how many rows and columns are wholly zero.
+
+    A vector has neither. The gradient must have an entry that is not zero.
+    """
+    dims = (0, 1) if grad.ndim > 1 else ()
+    if grad.is_sparse or grad.is_sparse_csr:
+        grad = grad.to_sparse_coo().coalesce() if grad.is_sparse_csr else grad.coalesce()
+        found = grad.values().nonzero().T
+        where = [*grad.indices()[:, found[0]], *found[1:]]
+        empty = [grad.shape[dim] - len(where[dim].unique()) for dim in dims]
+        return tuple(int(indices[0]) for indices in where), empty
+    part = grad = grad.abs() if grad.is_complex() else grad
+    first = []
+    while part.ndim:
+        first.append(int(_occupied(part, 0).byte().argmax()))
+        part = part[first[-1]]
+    return tuple(first), [int((~_occupied(grad, dim)).sum()) for dim in dims]
+
+
+def _occupied(values: Tensor, dim: int) -> Tensor:
+    others = [other for other in range(values.ndim) if other != dim]
+    return (values.amax(others) != 0) | (values.amin(others) != 0) if others else values != 0
+
+
 _COLUMNS = ("name", "shape", "gradient", "norm", "max_abs", "zeros")
-_MOST_LEAVES = 8
+_MAX_LEAVES = 8
 
 
 @dataclass(frozen=True)
@@ -120,7 +145,7 @@ def _of_leaves(named: Sequence[tuple[str, Tensor]]) -> Description:
 
 
 def _of_result(tensor: Tensor) -> Description:
-    """For a tensor that autograd keeps no gradient for."""
+    """Describe a tensor that autograd keeps no gradient for."""
     base = viewed_tensor(tensor)
     if base is not None and base.is_leaf:
         grad = _gradient_of(base)
@@ -139,12 +164,12 @@ def _of_result(tensor: Tensor) -> Description:
         )
         return Description(_rows([*entries, ("the whole parameter", base, grad)]), remark)
     behind = leaves([tensor])
-    entries = [(f"leaf {at}", leaf, _gradient_of(leaf)) for at, leaf in enumerate(behind[:_MOST_LEAVES])]
+    entries = [(f"leaf {at}", leaf, _gradient_of(leaf)) for at, leaf in enumerate(behind[:_MAX_LEAVES])]
     maker = tensor.grad_fn.name() if tensor.grad_fn else "an operation"
     remark = (
         f"This is the result of an operation ({maker}), not a leaf tensor, so its .grad is always None.\n"
         f"The gradient goes on to the {count(len(behind), 'leaf tensor')} behind it"
-        + (f" (the first {_MOST_LEAVES} are above)" if len(behind) > _MOST_LEAVES else "")
+        + (f" (the first {_MAX_LEAVES} are above)" if len(behind) > _MAX_LEAVES else "")
         + ". To keep it here too, call .retain_grad() before backward()."
     )
     return Description(_rows(entries), remark)
@@ -161,16 +186,16 @@ def _rows(entries: Sequence[tuple[str, Tensor, Tensor | None]]) -> list[Gradient
     sizes = np.array([1 if grad is None else max(1, grad.numel()) for _, _, grad in entries], np.int64)
     with np.errstate(all="ignore"):
         levels = 0.5 * np.log10(figures[:, SQUARES] / sizes)
-    tiny = is_minute(levels, sizes, reference_level(levels))
+    tiny = is_tiny(levels, sizes, reference_level(levels))
     rows = []
-    for (name, tensor, grad), row, size, is_tiny in zip(entries, figures.tolist(), sizes.tolist(), tiny, strict=True):
+    for (name, tensor, grad), row, size, too_small in zip(entries, figures.tolist(), sizes.tolist(), tiny, strict=True):
         shape = () if is_lazy(tensor) else tuple(tensor.shape)
         if grad is None:
             detail = "" if tensor.requires_grad else "requires_grad is False: frozen, detached, or taken from .data"
             rows.append(Gradient(name, shape, "None", "not initialised yet" if is_lazy(tensor) else detail))
             continue
         zeros, norm = 1 - row[NONZERO] / size if grad.numel() else 0.0, math.sqrt(row[SQUARES])
-        state, detail = _state(grad, row[LARGEST], zeros, bool(is_tiny))
+        state, detail = _state(grad, row[LARGEST], zeros, bool(too_small))
         rows.append(Gradient(name, shape, state, detail, norm, norm / size**0.5, row[SUM] / size, row[LARGEST], zeros))
     return rows
 

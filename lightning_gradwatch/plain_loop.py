@@ -15,21 +15,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .compat.modules import raw_optimizer, without_fabric
-from .core.boundary import WHOLE, Boundary
-from .core.facts import Job
-from .core.statistics import Stats
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
 from .engine.options import resolve_options
 from .engine.watcher import Watcher
+from .errors import WHOLE, Boundary
 from .findings import Findings
-from .integration.forward_passes import ForwardPasses
+from .nonfinite.forward_passes import ForwardPasses
 from .observe.run import Run
 from .observe.steps import StepHooks
 from .options.schema import Options
 from .outputs.console import Console
 from .outputs.report_files import ReportFiles
 from .outputs.sink import Sink
+from .record.facts import Job
+from .record.stats import Stats
 from .trace.compiled import named_by, reaches_compiled_code
 
 

@@ -10,15 +10,15 @@ import torch
 
 from .callbacks import TrialGradWatch
 from .checks.not_observed import NOTHING_CHECKED
-from .compat import dynamo
+from .compat import modes
 from .compat import trainer as compat
 from .compat.modules import without_compiling
 from .compat.packages import Callback, is_a, package_of
-from .core.facts import Job
 from .engine.options import parse_options, resolve_options
 from .findings import Finding, worst_first
-from .integration.copies import QUIET_TRAINER, eager_copy
+from .nonfinite.copying import QUIET_TRAINER, eager_copy
 from .options.values import positive
+from .record.facts import Job
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -59,7 +59,7 @@ def assert_trains(
     watch = TrialGradWatch(resolve_options(Job, options, defaults=defaults, not_shared=_NOT_SHARED))
     stop = _Stop(positive("steps", steps))
     crash = None
-    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), dynamo.eagerly():
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), modes.eagerly():
         settings = {
             "devices": 1,
             "max_epochs": steps,

@@ -11,7 +11,7 @@ import lightning_gradwatch
 
 PACKAGE = os.path.dirname(lightning_gradwatch.__file__) + os.sep
 # The few lines that contain failures, detach, or count the meetings of the ranks have nothing behind them.
-LAST_RESORT = ("boundary.py", "ranks.py", "roll_call.py", "collectives.py", "hooks.py")
+LAST_RESORT = ("errors.py", "ranks.py", "hooks.py")
 DETACHES = {"detach", "remove", "leave_stack", "_pop_all", "_push_all", "stop_listening"}
 CONTAINS = {"contained", "_guarded", "_record", "_starts", "_ends", "_module_starts"}
 COUNTS_MEETINGS = {

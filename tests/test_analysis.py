@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_gradwatch.analysis.biases import is_cancelled_bias
-from lightning_gradwatch.analysis.cuts import Gap, explainer
+from lightning_gradwatch.analysis.cuts import NoGradReason, explainer
+from lightning_gradwatch.analysis.known_good import is_cancelled_bias
 from lightning_gradwatch.analysis.noise import rounding_noise
 from lightning_gradwatch.analysis.nonfinite import Stage, first_nonfinite
 from lightning_gradwatch.analysis.operations import Kind, is_kind
 from lightning_gradwatch.analysis.paths import biggest_change, blocking_activation
 from lightning_gradwatch.analysis.terms import Terms
-from lightning_gradwatch.analysis.zeros import Block, Zeros
+from lightning_gradwatch.analysis.zeros import ZeroReason, Zeros
 from lightning_gradwatch.trace.probe import probe
 from lightning_gradwatch.trace.recorder import Subject
 from lightning_gradwatch.trace.tracer import Tracer
@@ -39,11 +39,11 @@ def traced(loss_of, w=None, other=None):
 @pytest.mark.parametrize(
     ("loss_of", "gap", "name"),
     [
-        (lambda w, v: (w.detach() * v).sum(), Gap.CUT, "detach"),
-        (lambda w, v: ((w > 1) * v).sum(), Gap.CUT, "gt"),
-        (lambda w, v: v.sum() * w.norm().item(), Gap.CUT, "item"),
-        (lambda w, v: (w.exp(), v.sum())[1], Gap.DEAD_END, "exp"),
-        (lambda w, v: v.sum(), Gap.NOT_CALLED, None),
+        (lambda w, v: (w.detach() * v).sum(), NoGradReason.CUT, "detach"),
+        (lambda w, v: ((w > 1) * v).sum(), NoGradReason.CUT, "gt"),
+        (lambda w, v: v.sum() * w.norm().item(), NoGradReason.CUT, "item"),
+        (lambda w, v: (w.exp(), v.sum())[1], NoGradReason.DEAD_END, "exp"),
+        (lambda w, v: v.sum(), NoGradReason.NOT_CALLED, None),
     ],
 )
 def test_cuts(loss_of, gap, name):
@@ -54,13 +54,13 @@ def test_cuts(loss_of, gap, name):
 @pytest.mark.parametrize(
     ("loss_of", "values", "block"),
     [
-        (lambda w, v: (w.round() * v).sum(), {}, Block.ALWAYS_FLAT),
-        (lambda w, v: (w * 0).sum(), {}, Block.ZERO_FACTOR),
-        (lambda w, v: (w.exp() - w.exp()).sum(), {}, Block.CANCELS),
-        (lambda w, v: (w.clamp(max=0) * v).sum(), {}, Block.STUCK),
-        (lambda w, v: (w * torch.ones(8) - 9).relu().sum(), {}, Block.FLAT_HERE),
-        (lambda w, v: (w * v).sum(), {"other": torch.zeros(8)}, Block.GATE),
-        (lambda w, v: (w * v).sum(), {"w": torch.zeros(8), "other": torch.zeros(8)}, Block.DEADLOCK),
+        (lambda w, v: (w.round() * v).sum(), {}, ZeroReason.ALWAYS_FLAT),
+        (lambda w, v: (w * 0).sum(), {}, ZeroReason.ZERO_FACTOR),
+        (lambda w, v: (w.exp() - w.exp()).sum(), {}, ZeroReason.CANCELS),
+        (lambda w, v: (w.clamp(max=0) * v).sum(), {}, ZeroReason.STUCK),
+        (lambda w, v: (w * torch.ones(8) - 9).relu().sum(), {}, ZeroReason.FLAT_HERE),
+        (lambda w, v: (w * v).sum(), {"other": torch.zeros(8)}, ZeroReason.GATE),
+        (lambda w, v: (w * v).sum(), {"w": torch.zeros(8), "other": torch.zeros(8)}, ZeroReason.DEADLOCK),
     ],
 )
 def test_zeros(loss_of, values, block):

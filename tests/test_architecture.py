@@ -19,8 +19,8 @@ from test_healthy import Teacher
 import lightning_gradwatch
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
 from lightning_gradwatch.checks import CHECKS, NotObserved
-from lightning_gradwatch.core.facts import Fact
-from lightning_gradwatch.core.params import Params
+from lightning_gradwatch.record.facts import Fact
+from lightning_gradwatch.record.params import Params
 
 PACKAGE = Path(lightning_gradwatch.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}

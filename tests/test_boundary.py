@@ -17,7 +17,7 @@ from support import Cut, NanAt, attachments, digest, faults, fit, only_fault, ru
 
 from lightning_gradwatch import GradWatch, watch
 from lightning_gradwatch.checks import ZeroGrad
-from lightning_gradwatch.engine import state
+from lightning_gradwatch.engine import checkpoint
 from lightning_gradwatch.testing import assert_trains
 
 pytestmark = pytest.mark.breaks_the_watcher
@@ -159,7 +159,7 @@ def test_assert_trains_fails(options, monkeypatch):
 
 
 def test_a_state_that_cannot_be_saved_costs_neither_the_checkpoint_nor_the_findings(monkeypatch):
-    monkeypatch.setattr(state, "dump", lambda watcher: 1 / 0)
+    monkeypatch.setattr(checkpoint, "dump", lambda watcher: 1 / 0)
     callback = GradWatch()
     with_trainer(callback)
     assert "state_dict" in torch.load("saved.ckpt", weights_only=True)
@@ -168,7 +168,8 @@ def test_a_state_that_cannot_be_saved_costs_neither_the_checkpoint_nor_the_findi
 
 def test_an_internal_error_in_another_process_reaches_the_suite():
     run_script(
-        "from support import *\nfrom lightning_gradwatch.engine import state\nstate.dump = None\nfit(Net(), steps=1)"
+        "from support import *\nfrom lightning_gradwatch.engine import "
+        "checkpoint\ncheckpoint.dump = None\nfit(Net(), steps=1)"
     )
     with open(os.environ["INTERNAL_ERRORS_FILE"]) as errors:
         assert "TypeError" in errors.read()

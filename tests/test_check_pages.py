@@ -17,7 +17,7 @@ def run_example(check_name, code, name, options):
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
-@pytest.mark.parametrize("name", ["Faulty", "Mended"])
+@pytest.mark.parametrize("name", ["Faulty", "Fixed"])
 def test_example(check, name):
     code = check_pages.parts(check)[2 if name == "Faulty" else 3]
     if check.name == "rank_mismatch":

@@ -61,11 +61,11 @@ def test_show_prints_each_finding_once_and_notes_last():
 
 
 def test_show_exits_with_0_if_no_fault_is_open():
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             return Cut.forward(self, x) if self.global_step < 4 else super().forward(x)
 
-    run("out", Mended)
+    run("out", Fixed)
     code, printed = gradwatch("show", "out/report.html")
     assert (code, "resolved at step 4" in printed) == (0, True)
 
@@ -161,9 +161,9 @@ def test_causes_come_before_symptoms():
     run("b", Changed, steps=40, max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=5, precision="bf16-mixed")
     found = differences()
     assert found[:3] == [
-        "added: scale (1 parameter)",
-        "removed: head.bias (1 parameter)",
-        "frozen: encoder.bias (1 parameter)",
+        "added: scale (1 tensor)",
+        "removed: head.bias (1 tensor)",
+        "frozen: encoder.bias (1 tensor)",
     ]
     assert found[3:6] == ["optimizer: Adam -> AdamW", "learning rate: 0.01 -> 0.003", "weight_decay: 0 -> 0.01"]
     assert found[-5:-2] == [
@@ -173,7 +173,7 @@ def test_causes_come_before_symptoms():
     ]
     assert re.fullmatch(r"only in B: error\[no_grad\]: encoder.weight .* at .*support.py:\d+, from step 0", found[-2])
     assert found[-1] == "gradient of encoder: None or zero in B, from step 0"
-    assert "unfrozen: encoder.bias (1 parameter)" in differences("b", "a")
+    assert "unfrozen: encoder.bias (1 tensor)" in differences("b", "a")
 
 
 def test_long_lists_are_shortened_unless_all_is_asked_for():
@@ -310,7 +310,7 @@ def test_a_nan_and_a_crash_are_seen_without_the_checks():
     assert differences()[0] == "only in B: the gradient is NaN or infinite from step 20 to the end"
     assert "Not compared: the findings of no_grad, which B did not check." in gradwatch("compare", "a", "b")[1]
     assert differences("a", "crash")[-1] == "only in B: an exception ended the run at step 0"
-    assert "incomplete checks in 1 step (0 of 4 parameters trained)\n" in gradwatch("show", "crash")[1]
+    assert "incomplete checks in 1 step (0 of 4 tensors trained)\n" in gradwatch("show", "crash")[1]
 
 
 def test_a_layer_that_is_unfrozen_later():

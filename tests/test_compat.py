@@ -12,7 +12,7 @@ from support import trainer_for
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
-from lightning_gradwatch.compat import autograd, ddp, dynamo, hooks, modes, modules, tensors
+from lightning_gradwatch.compat import distributed, hooks, modes, modules, tensors
 from lightning_gradwatch.compat import trainer as private
 
 
@@ -56,21 +56,21 @@ def test_autograd():
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            seen.append(autograd.inside_custom_function())
+            seen.append(tensors.inside_custom_function())
             return x.clone()
 
         @staticmethod
         def backward(ctx, grad):
-            autograd.call_after_backward(lambda: seen.append(x.grad is not None))
-            seen.append(autograd.inside_backward())
+            tensors.call_after_backward(lambda: seen.append(x.grad is not None))
+            seen.append(tensors.inside_backward())
             return grad
 
-    x, number = torch.ones((), requires_grad=True), autograd.next_node_number()
+    x, number = torch.ones((), requires_grad=True), tensors.next_node_number()
     y = Function.apply(x)
-    assert autograd.node_number(y.grad_fn) == number
+    assert tensors.node_number(y.grad_fn) == number
     y.backward()
     with torch.no_grad():
-        assert (seen, autograd.inside_backward(), autograd.inside_custom_function()) == ([True] * 3, False, False)
+        assert (seen, tensors.inside_backward(), tensors.inside_custom_function()) == ([True] * 3, False, False)
 
 
 def test_modules():
@@ -136,13 +136,13 @@ def test_being_captured():
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="older versions have no place to listen")
 def test_entering_compiled_code_is_heard_and_disabled_code_is_not():
     heard = []
-    dynamo.listen(heard, listener := lambda: heard.append(1))
+    modes.listen(heard, listener := lambda: heard.append(1))
     try:
         torch.compiler.disable(torch.neg)(torch.ones(1))
         assert heard == []
         torch.compile(lambda x: -x, backend="eager")(torch.ones(1))
     finally:
-        dynamo.stop_listening(heard, listener)
+        modes.stop_listening(heard, listener)
     assert heard
 
 
@@ -175,12 +175,12 @@ def ask_ddp():
     for cut in (False, True):
         model.module[1].register_forward_pre_hook(lambda module, args, cut=cut: args[0].detach() if cut else None)
         model(torch.ones(2)).sum().backward()
-        answers.append(ddp.reduction_is_unfinished(model))
-    answers.append(ddp.allows_uneven_inputs(model))
+        answers.append(distributed.reduction_is_unfinished(model))
+    answers.append(distributed.allows_uneven_inputs(model))
     model.join()
-    ddp.default_store().add("arrived", 1)
+    distributed.default_store().add("arrived", 1)
     dist.barrier()
-    answers += [ddp.allows_uneven_inputs(model), ddp.default_store().add("arrived", 0)]
+    answers += [distributed.allows_uneven_inputs(model), distributed.default_store().add("arrived", 0)]
     dist.barrier()
     return answers
 
@@ -192,8 +192,8 @@ def test_ddp():
 def add_up_in_a_private_group():
     dist.init_process_group("gloo")
     listed, timeout = len(dist.distributed_c10d._world.pg_map), timedelta(seconds=20)
-    group = ddp.gloo_group(ddp.prefixed(ddp.default_store(), "private"), timeout)
-    ddp.add_up_in(group, total := torch.tensor([dist.get_rank() + 1.0]), timeout)
+    group = distributed.gloo_group(distributed.prefixed(distributed.default_store(), "private"), timeout)
+    distributed.add_up_in(group, total := torch.tensor([dist.get_rank() + 1.0]), timeout)
     return total.item(), len(dist.distributed_c10d._world.pg_map) - listed
 
 

@@ -14,8 +14,8 @@ from support import Cut, NanAt, TwoOptimizers, attachments, digest, fit, only_fa
 from test_healthy import BiasBeforeBatchNorm, Checkpointed, Lbfgs
 
 from lightning_gradwatch import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor, checks
-from lightning_gradwatch.engine.history import HistoryKeeper
-from lightning_gradwatch.observe.grad_reader import GradReader
+from lightning_gradwatch.engine.publisher import HistoryKeeper
+from lightning_gradwatch.observe.optimizers import GradReader
 from lightning_gradwatch.trace.recorder import Recorder
 
 CALLBACKS = {

@@ -10,7 +10,7 @@ from support import Cut, MemoryLogger, fit, rendered
 
 from lightning_gradwatch import GradWatch
 from lightning_gradwatch.engine import stopwatch
-from lightning_gradwatch.observe.grad_reader import GradReader
+from lightning_gradwatch.observe.optimizers import GradReader
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_gradwatch import GradWatch, watch
-from lightning_gradwatch.engine import state
+from lightning_gradwatch.engine import checkpoint
 from lightning_gradwatch.trace.tracer import Tracer
 
 TRANSFERS = ("tolist", "item", "numpy", "__float__", "__bool__", "__int__")
@@ -142,7 +142,7 @@ def test_memory_state_and_reports_stay_flat():
                 watcher.planner,
             )
         )
-        return len(held), len(pickle.dumps(state.dump(watcher))), Path("out/report.json").stat().st_size
+        return len(held), len(pickle.dumps(checkpoint.dump(watcher))), Path("out/report.json").stat().st_size
 
     assert max(late / early for early, late in zip(sizes(1000), sizes(3900), strict=True)) < 1.3
 

@@ -16,8 +16,8 @@ from ranks import on_two_ranks
 from support import Cut, NanAt, TwoOptimizers, Unused, digest, faults, trainer_for
 
 from lightning_gradwatch import GradWatch, watch
-from lightning_gradwatch.distributed import collectives
-from lightning_gradwatch.observe.grad_reader import GradReader
+from lightning_gradwatch.distributed import ranks
+from lightning_gradwatch.observe.optimizers import GradReader
 
 LENIENT = "ddp_find_unused_parameters_true"
 
@@ -139,8 +139,8 @@ def count_on_a_backend_like_nccl(gloo_connects):
     """The run's own collectives go through a backend that is not called gloo, as on a GPU."""
     dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cpu"])
     if not gloo_connects and os.environ["RANK"] == "1":
-        connect = collectives.gloo_group
-        collectives.gloo_group = lambda *args: connect(*args) and None
+        connect = ranks.gloo_group
+        ranks.gloo_group = lambda *args: connect(*args) and None
     watch, strategy = GradWatch(), partial(DDPStrategy, process_group_backend="other", find_unused_parameters=True)
     added = count_collectives(strategy)
     trainer_for(watch, steps=12, devices=2, strategy=strategy()).fit(CutOnRankOne())

@@ -36,7 +36,7 @@ def test_the_rendered_finding(capsys):
     finding = only_fault(fit(Cut()))
     line = finding.location.line
     assert str(finding).replace(finding.location.short, "FILE") == (
-        "error[no_grad]: encoder gets no gradient (2 parameters, 90% of the model)\n"
+        "error[no_grad]: encoder gets no gradient (2 tensors, 90% of the model)\n"
         "  --> FILE in forward\n"
         f"  {line:>3} | return self.head(self.encoder(x).detach())\n"
         "  cause: encoder is used, but `detach` cuts the result from the graph\n"

@@ -438,4 +438,4 @@ def test_a_healthy_run_prints_one_line(capsys):
     fit(Net())
     out, err = capsys.readouterr()
     assert out == ""
-    assert re.fullmatch(r"GradWatch: no faults found in 30 steps \(4 of 4 parameters trained, loss \S+ to \S+\)\n", err)
+    assert re.fullmatch(r"GradWatch: no faults found in 30 steps \(4 of 4 tensors trained, loss \S+ to \S+\)\n", err)

@@ -14,8 +14,7 @@ from net import Net
 from support import Cut, Logging, MemoryLogger, NanAt, TwoOptimizers, fit, resumed, trainer_for
 
 from lightning_gradwatch import GradWatch, GradWatchError, watch
-from lightning_gradwatch.core.curve import Curve
-from lightning_gradwatch.core.param_history import GRADIENT, ParamHistory
+from lightning_gradwatch.record.history import GRADIENT, Curve, ParamHistory
 
 pytestmark = [pytest.mark.usefixtures("no_pictures"), pytest.mark.filterwarnings("ignore:.*need matplotlib")]
 

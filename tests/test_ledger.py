@@ -9,28 +9,18 @@ import pytest
 
 from lightning_gradwatch import Location, Severity
 from lightning_gradwatch.checks import CHECKS
-from lightning_gradwatch.checks.base import Check
-from lightning_gradwatch.core.arrays import NO_SLOTS
-from lightning_gradwatch.core.facts import Fact, Job
-from lightning_gradwatch.core.memory import Memory
-from lightning_gradwatch.core.params import Params
-from lightning_gradwatch.core.record import StepRecord
-from lightning_gradwatch.core.suspicion import (
-    ON_TWO_TRACES,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Request,
-    Suspicion,
-)
-from lightning_gradwatch.core.trace import Trace
-from lightning_gradwatch.core.where import Where
-from lightning_gradwatch.engine.entry import State
-from lightning_gradwatch.engine.ledger import Ledger
 from lightning_gradwatch.engine.options import parse_options
-from lightning_gradwatch.engine.planner import Planner
-from lightning_gradwatch.engine.precedence import EXPLAINS
+from lightning_gradwatch.ledger.check import Check, Memory
+from lightning_gradwatch.ledger.entry import State
+from lightning_gradwatch.ledger.ledger import Ledger
+from lightning_gradwatch.ledger.planner import Planner
+from lightning_gradwatch.ledger.precedence import EXPLAINS
+from lightning_gradwatch.record.arrays import NO_SLOTS
+from lightning_gradwatch.record.facts import Fact, Job
+from lightning_gradwatch.record.params import Params
+from lightning_gradwatch.record.step import StepRecord
+from lightning_gradwatch.record.suspicion import ON_TWO_TRACES, Cause, Confidence, Confirm, Need, Request, Suspicion
+from lightning_gradwatch.record.trace import Trace, Where
 
 LINE = Where(*[Location("model.py", 7, "forward", "x.detach()")] * 2)
 CAUSE = Cause("cut", "it is cut", "mend it", LINE)
@@ -76,7 +66,7 @@ def test_one_cause_is_one_finding_however_often_and_widely_it_is_raised():
     bench = Bench()
     bench.hear(1, about([0], PROVEN))
     assert bench.hear(2, about([0, 1], PROVEN)) == [("error", 1, ("a.weight", "a.bias"), None)]
-    assert bench.ledger.findings[0].message == "a is cut (2 parameters, 67% of the model)"
+    assert bench.ledger.findings[0].message == "a is cut (2 tensors, 67% of the model)"
     assert (len(bench.ledger.news), bench.ledger.flags()["no_grad"]) == (1, 2)
 
 

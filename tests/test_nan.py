@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gradwatch import GradWatch, GradWatchError, replay, watch
-from lightning_gradwatch.integration.replay.replayer import TrainerReplayer
+from lightning_gradwatch.nonfinite.replay import TrainerReplayer
 from lightning_gradwatch.testing import assert_trains
 
 LINE = "return self.head(features * (1 + 0 * spread.sqrt()))"

@@ -15,7 +15,7 @@ from PIL import Image
 from support import NanAt, TwoOptimizers, faults, fit, stack
 
 from lightning_gradwatch import GradWatch
-from lightning_gradwatch.outputs import curves, flow_map
+from lightning_gradwatch.outputs import html_report, plots
 
 MARKUP = "<img src=x onerror=alert(1)></td>"
 NONE, ZERO, NONFINITE, UNTRAINED = (0xD7, 0x19, 0x1C), (0xFF, 0x9F, 0x1C), (0xFF, 0x4F, 0xD8), (0xD9, 0xD9, 0xD9)
@@ -52,7 +52,7 @@ def drawn(monkeypatch):
     """What the axes of the latest pictures hold, noted just before each is turned into pixels."""
     seen = {}
 
-    def spy(figure, render=curves.render):
+    def spy(figure, render=plots.as_picture):
         for axes in figure.axes:
             lines = [(line.get_label(), list(line.get_xdata())) for line in axes.lines]
             rows = [tick.get_text() for tick in axes.get_yticklabels()]
@@ -60,8 +60,8 @@ def drawn(monkeypatch):
             seen[axes.get_title()] = {"lines": lines, "rows": rows, "cells": cells}
         return render(figure)
 
-    monkeypatch.setattr(curves, "render", spy)
-    monkeypatch.setattr(flow_map, "render", spy)
+    monkeypatch.setattr(html_report, "as_picture", spy)
+    monkeypatch.setattr(plots, "as_picture", spy)
     return seen
 
 

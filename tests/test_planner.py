@@ -2,11 +2,10 @@
 
 import pytest
 
-from lightning_gradwatch.core.facts import Job
-from lightning_gradwatch.core.plan import ORDINARY
-from lightning_gradwatch.core.suspicion import Need
 from lightning_gradwatch.engine.options import parse_options
-from lightning_gradwatch.engine.planner import Planner
+from lightning_gradwatch.ledger.planner import Planner
+from lightning_gradwatch.record.facts import ORDINARY, Job
+from lightning_gradwatch.record.suspicion import Need
 
 
 def planner(jobs=Job, first=0, fixed=False, **options):

@@ -15,6 +15,7 @@ from support import MemoryLogger, fit, trainer_for
 
 import lightning_gradwatch as package
 from lightning_gradwatch import Finding, GradWatch
+from lightning_gradwatch.engine.upgrade import RENAMED_COLUMNS
 from lightning_gradwatch.testing import assert_trains
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -95,14 +96,13 @@ def test_a_checkpoint_of_0_1_0_opens_whole():
     state = state_on_resuming(Troubled, FIXTURES / "format_1_rich.ckpt", callback := GradWatch(patience=20))
     for key in ("names", "sizes", "tracks", "loss"):
         assert state[key] == stored[key]
-    stored["history"]["log10_rms"] = stored["history"].pop("level")
     tiny = {
         name: since
         for name, since in zip(stored["names"], stored["history"].pop("tiny_since"), strict=True)
         if since >= 0
     }
     assert state["memory"]["vanishing_grad"]["columns"]["tiny_since"][1] == tiny != {}
-    assert json.dumps([state["history"][key] for key in stored["history"]]) == json.dumps(
+    assert json.dumps([state["history"][RENAMED_COLUMNS.get(key, key)] for key in stored["history"]]) == json.dumps(
         list(stored["history"].values())
     )
     # Nothing is repeated, and the vanishing gradient's streak goes on from the checkpoint.
@@ -124,8 +124,8 @@ def test_a_checkpoint_of_0_2_0_opens_whole(offset):
     for key in stored.keys() - {"format", "step", "watched_steps", "findings", "history", "memory", "signatures"}:
         assert json.dumps(state[key]) == json.dumps(stored[key]), key
     assert (state["step"], state["watched_steps"]) == (stored["step"] + 1, stored["watched_steps"] + 1)  # one has begun
-    for key in stored["history"].keys() - {"level", "tiny_since"}:
-        assert json.dumps(state["history"][key]) == json.dumps(stored["history"][key]), key
+    for key in stored["history"].keys() - {"tiny_since"}:
+        assert json.dumps(state["history"][RENAMED_COLUMNS.get(key, key)]) == json.dumps(stored["history"][key]), key
     assert [(item["kind"], item["flagged"], item["state"] == "superseded") for item in state["findings"]] == [
         (item["kind"], item["flagged"], item["superseded"]) for item in stored["findings"]
     ]

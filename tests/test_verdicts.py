@@ -159,7 +159,7 @@ def test_the_last_line_of_a_healthy_run(capsys, accumulate):
     module = Counting()
     module.encoder.bias.requires_grad_(False)
     fit(module, GradWatch(report="out"), steps=8 * accumulate, accumulate_grad_batches=accumulate)
-    summary = "no faults found in 8 steps (3 of 4 parameters trained, loss 100 to 93); 1 frozen"
+    summary = "no faults found in 8 steps (3 of 4 tensors trained, loss 100 to 93); 1 frozen"
     assert last_line(capsys) == f"GradWatch: {summary}; report: out/report.html"
     report = json.loads(Path("out/report.json").read_text())
     assert (report["verdict"], report["parameters"]) == (summary, {"total": 4, "trained": 3, "frozen": 1})
@@ -178,7 +178,7 @@ def test_the_last_line_comes_after_the_open_faults(capsys):
     fit(Cut())
     *_, headline, last = capsys.readouterr().err.splitlines()
     assert "error[no_grad]" in headline
-    assert last.startswith("GradWatch: 1 error in 30 steps (2 of 4 parameters trained, loss ")
+    assert last.startswith("GradWatch: 1 error in 30 steps (2 of 4 tensors trained, loss ")
 
 
 def test_a_loss_that_ends_as_nan_is_shown_so(capsys):

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..core.trace import Op, Operand, Trace
-from .comparisons import comparisons, has_weights
+from ..record.trace import Op, Operand, Trace
 from .operations import Kind, is_kind, plain_name
+from .predictions import comparisons, has_weights
 
 
 class Samples(NamedTuple):
@@ -72,7 +72,7 @@ def follow_samples(trace: Trace) -> Callable[[Operand], Samples | None]:
 
 
 def after_reshape(samples: Samples, before: tuple[int, ...], after: tuple[int, ...]) -> Samples | None:
-    """None if the samples no longer lie within one axis."""
+    """Return where the samples lie after a reshape, or None if they no longer lie within one axis."""
     stride = samples.step * math.prod(before[samples.axis + 1 :])
     for axis in range(len(after)):
         inner = math.prod(after[axis + 1 :])
@@ -123,7 +123,7 @@ def _is_right_factor(op: Op, operand: Operand, operands: list[Operand]) -> bool:
 
 
 def _order(op: Op, ndim: int) -> list[int] | None:
-    """For each axis of the result, the axis that it was."""
+    """Return, for each axis of the result, the axis of the input that it was."""
     given = [*op.args[1:], *(op.kwargs or {}).values()]
     dims = [dim for value in given for dim in (value if isinstance(value, (list, tuple)) else [value])]
     if not ndim or not all(isinstance(dim, int) for dim in dims):

@@ -7,33 +7,32 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from ..core.trace import PARAMETER, Op, Pass, Source, Trace
-from ..core.where import NOWHERE, Where
+from ..record.trace import NOWHERE, PARAMETER, Op, Pass, Source, Trace, Where
 from .operations import Kind, is_kind, is_logging
 
 _RECENT_EXPORTS = 16
 """A Python number is matched against this many exports; an older match would be a coincidence."""
 
 
-class Gap(Enum):
+class NoGradReason(Enum):
     """Why the graph does not reach a parameter. The values are stored in checkpoints."""
 
     NO_BACKWARD = "no_backward"
     NOT_CALLED = "not_called"
     NOT_USED = "not_used"
-    """Its module was called, but left it alone."""
+    """The parameter's module was called, but did not use the parameter."""
     DEAD_END = "dead_end"
     """What it helped to compute never reaches the loss."""
     CUT = "cut"
     WITHHELD = "withheld"
-    """It reaches the loss through a node that returns no gradient for it."""
+    """The parameter reaches the loss through a node that returns no gradient for it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Missing:
     """Why a parameter has no gradient, with the operation to blame if there is one."""
 
-    gap: Gap
+    gap: NoGradReason
     op: Op | None = None
     logged: bool = False
     """At a dead end: what it helped to compute goes into the log."""
@@ -102,7 +101,7 @@ def upstream(trace: Trace, links: dict[int, int], index: int) -> Iterator[int]:
 
 
 class Cuts:
-    """For one backward pass, finds the first cut between any value and the loss, in one sweep over the trace."""
+    """Finds the first cut between any value and the loss of one backward pass, in one sweep over the trace."""
 
     def __init__(self, trace: Trace, backward: Pass) -> None:
         self._trace, self._backward = trace, backward
@@ -132,21 +131,21 @@ class Cuts:
                     self._end.setdefault(source, self._end.get(index, op))
 
     def explain(self, slot: int) -> Missing | None:
-        """None if the trace cannot tell."""
+        """Say why a parameter got no gradient, or return None if the trace cannot tell."""
         trace, backward = self._trace, self._backward
         if slot in backward.leaves:
-            return Missing(Gap.WITHHELD, self._withholder(backward.leaves[slot]))
+            return Missing(NoGradReason.WITHHELD, self._withholder(backward.leaves[slot]))
         reads = trace.reads.get(slot, [])
         if reaching := [self._cut[read] for read in reads if read in self._cut]:
             op = min(reaching, key=_rank)
-            return Missing(Gap.CUT, op) if op else Missing(Gap.WITHHELD)
+            return Missing(NoGradReason.CUT, op) if op else Missing(NoGradReason.WITHHELD)
         if slot in self._leak and all(trace.ops[read].numel == 1 for read in reads):
-            return Missing(Gap.CUT, self._leak[slot])
+            return Missing(NoGradReason.CUT, self._leak[slot])
         if not trace.complete:
             return None
         if end := next((self._end[read] for read in reads if read in self._end), None):
-            return Missing(Gap.DEAD_END, end, logged=not self._logged.isdisjoint(reads))
-        return Missing(Gap.NOT_USED if slot in trace.called else Gap.NOT_CALLED)
+            return Missing(NoGradReason.DEAD_END, end, logged=not self._logged.isdisjoint(reads))
+        return Missing(NoGradReason.NOT_USED if slot in trace.called else NoGradReason.NOT_CALLED)
 
     def _withholder(self, index: int) -> Op | None:
         nodes = self._backward.nodes
@@ -158,7 +157,7 @@ class Cuts:
 
 
 def _rank(op: Op | None) -> int:
-    """Of several ways to the loss, blame the one that would have carried a gradient."""
+    """Rank the ways to the loss, so that the one that would have carried a gradient is blamed."""
     if op is None:
         return 3
     if not op.cut:
@@ -172,7 +171,7 @@ def explainer(trace: Trace) -> Callable[[int], Missing | None]:
     def explain(slot: int) -> Missing | None:
         backward = trace.own_pass(slot)
         if backward is None:
-            return Missing(Gap.NO_BACKWARD) if trace.complete else None
+            return Missing(NoGradReason.NO_BACKWARD) if trace.complete else None
         if backward not in sweeps:
             sweeps[backward] = Cuts(trace, backward)
         return sweeps[backward].explain(slot)

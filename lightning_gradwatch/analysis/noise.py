@@ -1,12 +1,14 @@
-"""Finds gradients that would be exactly zero but for rounding, as behind a normalisation of one value."""
+"""Finds gradients that are only rounding noise, and says which derivatives the probe should test."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
-from ..core.trace import PARAMETER, Node, Op, Pass, Trace, ValueRange
+from ..record.trace import PARAMETER, Node, Op, Pass, Trace, ValueRange
 from .operations import Kind, is_elementwise, is_kind, is_loss
 from .paths import Change
+from .zeros import EXACTLY_FLAT, inputs_behind
 
 NEARLY_FLAT = 1e-6
 """A slope in float64 below this leaves only rounding noise in float32."""
@@ -70,3 +72,18 @@ def leaves_only_noise(trace: Trace, change: Change) -> bool:
     else:  # a mean hands each input its share
         explained = math.log10(max(1, op.numel) / max(1, op.numel, *(source.numel for source in inputs)))
     return change.steepest - explained < -_ORDERS_OF_ROUNDING
+
+
+def flatness_questions(trace: Trace) -> Iterator[tuple[Op, frozenset[int], float]]:
+    """Yield an operation, some of its inputs and a tolerance. The probe puts the answers in `Op.flat_for`."""
+    for backward in trace.passes:
+        for target, node in enumerate(backward.nodes):
+            for index, sent in node.senders:
+                sender = backward.nodes[index]
+                if sender.op >= 0 and sender.got.magnitude and not sent.magnitude:
+                    asked = trace.ops[sender.op]
+                    # A normalisation divides its rounding errors by a small epsilon.
+                    tolerance = NEARLY_FLAT if is_kind(asked.name, Kind.NORMALISATION) else EXACTLY_FLAT
+                    yield asked, frozenset(inputs_behind(trace, backward, index, target)), tolerance
+                elif op := shrinking_op(trace, sender, sent, node):
+                    yield op, computed_inputs(trace, op), NEARLY_FLAT

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ..core.trace import OUTSIDE, PARAMETER, Op, Pass, Trace
+from ..record.trace import OUTSIDE, PARAMETER, Op, Pass, Trace
 
 
 class Stage(Enum):
@@ -16,13 +16,13 @@ class Stage(Enum):
     INPUT = auto()
     """The operation was handed data that was not finite."""
     INPUT_OR_FORWARD = auto()
-    """Its result is not finite, and its data was too large to be read whole."""
+    """The operation's result is not finite, and its data was too large to be read whole."""
     FORWARD = auto()
     BACKWARD = auto()
     HOOK = auto()
     """What was sent back to its result was finite, and what arrived was not."""
     UNSEEN = auto()
-    """It is only the first that the tracer could measure."""
+    """The operation is only the first at which the tracer could measure the bad value."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from enum import Flag, auto
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from ..core.trace import PARAMETER, Op, Trace
+from ..record.trace import PARAMETER, Op, Trace
 
 
 class Kind(Flag):
@@ -21,7 +21,7 @@ class Kind(Flag):
     DIVISION = auto()
     COMPARISON = auto()
     PRODUCT = auto()
-    """Its gradient for one input is scaled by another input."""
+    """The gradient for one input is scaled by another input."""
     LAYER = auto()
     """A sum of products, as a linear or convolutional layer is."""
     RECURRENT = auto()
@@ -32,30 +32,30 @@ class Kind(Flag):
     ROOT = auto()
     POWER = auto()
     INVERSE = auto()
-    """Its first operand is the divisor."""
+    """The first operand is the divisor."""
     ARC = auto()
-    """It is defined between -1 and 1."""
+    """The function is defined between -1 and 1."""
     LENGTH = auto()
     """The root of a sum of squares."""
     SPECTRAL = auto()
-    """It finds eigenvectors or singular vectors."""
+    """The operation finds eigenvectors or singular vectors."""
     HAS_A_KNEE = auto()
-    """Its second operand acts only on the values on one side of a point."""
+    """The second operand acts only on the values on one side of a point."""
     BOUND = auto()
-    """It holds its input within limits."""
+    """The operation holds its input within limits."""
     LOSS = auto()
-    """It can reduce errors to one number."""
+    """The operation can reduce errors to one number."""
     COMPARES = auto()
-    """It takes a prediction and then its target."""
+    """The operation takes a prediction and then its target."""
     OVER_CLASSES = auto()
-    """Its prediction has a score for each class along the second axis."""
+    """The prediction has a score for each class along the second axis."""
     TAKES_LOGITS = auto()
     TAKES_LOG_PROBABILITIES = auto()
     SIGMOID = auto()
     ATTENTION = auto()
     REDUCTION = auto()
     RESHAPE = auto()
-    """It keeps the values in their order."""
+    """The operation keeps the values in their order."""
     PERMUTATION = auto()
     CAST = auto()
     DROPOUT = auto()
@@ -63,26 +63,26 @@ class Kind(Flag):
     JOIN = auto()
     SLICE = auto()
     REARRANGEMENT = auto()
-    """Its backward pass only hands out parts of a gradient."""
+    """The backward pass only hands out parts of a gradient."""
     KEEPS_TERMS = auto()
     """A term of the loss is still that term after it."""
     CHECKPOINT = auto()
     DETACHMENT = auto()
     NEW_TENSOR = auto()
-    """It wraps or copies values without their graph."""
+    """The operation wraps or copies values without their graph."""
     EXPORT = auto()
-    """It turns a tensor into a Python or NumPy value."""
+    """The operation turns a tensor into a Python or NumPy value."""
     IMPORT = auto()
     OVERWRITE = auto()
-    """It sets its target without reading it."""
+    """The operation sets its target without reading it."""
     MAY_ZERO = auto()
     """With no argument but zero, it clears its target."""
     UNINITIALISED = auto()
     SHAPED_LIKE_FIRST = auto()
-    """Its first argument lends only its shape, dtype or device."""
+    """The first argument lends only its shape, dtype or device."""
     SHAPED_LIKE_SECOND = auto()
     METADATA = auto()
-    """It reads no values."""
+    """The operation reads no values."""
 
 
 # A pattern matches the name as torch gives it, or as `plain_name` does.
@@ -175,7 +175,7 @@ def is_kind(name: str, kinds: Kind) -> bool:
 
 
 def is_loss(op: Op) -> bool:
-    """It reduces errors to one number, so the size of its gradient is that of the errors."""
+    """Whether an operation reduces errors to one number, so that its gradient is as large as the errors."""
     return op.numel == 1 and is_kind(op.name, Kind.LOSS)
 
 

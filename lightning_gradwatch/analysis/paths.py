@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..core.trace import OUTSIDE, PARAMETER, Node, Op, Pass, Trace, ValueRange
+from ..record.trace import OUTSIDE, PARAMETER, Node, Op, Pass, Trace, ValueRange
 from .operations import Kind, factors_of, is_kind, is_loss
 
 _STANDS_OUT = 2.0
-"""In orders of magnitude. The layers of a healthy network change a gradient by less."""
-_SMALL_FACTOR, _MOST_FACTORS = 0.1, 50
+"""The layers of a healthy network change a gradient by fewer orders of magnitude than this."""
+_SMALL_FACTOR, _MAX_FACTORS = 0.1, 50
 """An input below this size may be what shrinks a gradient; at most so many are followed."""
 _SAME_SHARE = 0.02
 """A slice explains idle units if it drops the same share of them, to within this."""
@@ -33,7 +33,7 @@ class Change:
 
 
 def main_path(backward: Pass, slot: int) -> Iterator[tuple[Node, ValueRange, Node]]:
-    """From a parameter towards the loss: each node, what it sent, and the node that it sent it to."""
+    """Follow a parameter towards the loss, giving each node, what it sent, and the node that it sent it to."""
     node = backward.nodes[backward.leaves[slot]]
     while node.senders:
         index, sent = max(node.senders, key=lambda sender: sender[1].magnitude)
@@ -87,7 +87,7 @@ def small_factors(trace: Trace, op: Op) -> set[int]:
     for index in waiting:
         if ops[index].name == PARAMETER:
             found.add(ops[index].slot)
-        elif len(waiting) < _MOST_FACTORS:
+        elif len(waiting) < _MAX_FACTORS:
             waiting += [source for source in ops[index].inputs if ops[source].value_range.magnitude < _SMALL_FACTOR]
     return found
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..core.trace import PARAMETER, Op, Pass, Source, Trace
+from ..record.trace import PARAMETER, Op, Pass, Source, Trace
 from .cuts import exports_behind, upstream
 from .operations import Kind, is_kind
-from .zeros import Stop, Zeros
+from .zeros import Zeros, ZeroSource
 
 _STRAIGHT_THROUGH_DEPTH = 3
 """The operations between `x` and `(y - x).detach()`, with one to spare. Further back, `x` is just an ancestor."""
@@ -21,7 +21,7 @@ class IdleTerm:
     joined: Op
     """The operation that adds it to the loss."""
     cut: Op | None = None
-    stop: Stop | None = None
+    stop: ZeroSource | None = None
     export: Op | None = None
     """The call that turns it into a Python value, after the cut."""
 
@@ -58,7 +58,7 @@ class Terms:
                 cut = ops[max(cuts, key=lambda at: (ops[at].floating, at))]
                 yield IdleTerm(joined, cut=cut, export=term if term.exported and term is not cut else None)
 
-    def satisfied(self, stop: Stop) -> bool:
+    def satisfied(self, stop: ZeroSource) -> bool:
         """Whether a gradient stops within a term that has reached zero."""
         ops = self._trace.ops
         done = [
@@ -122,7 +122,7 @@ class Terms:
             waiting += fresh
         return seen
 
-    def _only_zeros(self, term: int) -> Stop | None:
+    def _only_zeros(self, term: int) -> ZeroSource | None:
         """Where a term's gradient stops, if none of it reaches a leaf."""
         nodes = self._backward.nodes
         start = next((index for index, node in enumerate(nodes) if node.op == term), None)

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from ..core.trace import PARAMETER, Op, Pass, Trace
-from ..core.where import NOWHERE, Where
+from ..record.trace import NOWHERE, PARAMETER, Op, Pass, Trace, Where
 from .operations import Kind, factors_of, is_elementwise, is_kind
 
 EXACTLY_FLAT = 1e-11
@@ -15,11 +14,11 @@ EXACTLY_FLAT = 1e-11
 _THINS_OUT = 0.999
 """An operation adds zeros to a gradient if it leaves less than this share of the entries that were not."""
 _UNDERFLOWS = 1e-12
-_MOST_STOPS = 4
-_MOST_STEPS_BACK = 200
+_MAX_STOPS = 4
+_MAX_STEPS_BACK = 200
 
 
-class Block(IntEnum):
+class ZeroReason(IntEnum):
     """Why a gradient is zero. Checks compare these: they run from the most to the least likely to be innocent."""
 
     GATE = auto()
@@ -31,7 +30,7 @@ class Block(IntEnum):
     FLAT_HERE = auto()
     """The derivative is zero at these inputs, or they are masked."""
     UNREAD = auto()
-    """It is joined with others, and its part of the result is sliced away."""
+    """The value is joined with others, and its part of the result is sliced away."""
     CANCELS = auto()
     STUCK = auto()
     """The derivative is zero at inputs that depend on nothing but the parameters behind them."""
@@ -41,10 +40,10 @@ class Block(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Stop:
+class ZeroSource:
     """How and where a gradient became zero."""
 
-    block: Block
+    block: ZeroReason
     op: Op | None
     factors: tuple[int, ...] = ()
     """The parameters that make a factor zero."""
@@ -57,11 +56,11 @@ class Stop:
 
 
 class Zeros:
-    """For one backward pass, follows zero gradients back to the operations that made them so."""
+    """Follows the zero gradients of one backward pass back to the operations that made them zero."""
 
     def __init__(self, trace: Trace, backward: Pass) -> None:
         self._trace, self._backward = trace, backward
-        self._judged: dict[tuple[int, int], Stop] = {}
+        self._judged: dict[tuple[int, int], ZeroSource] = {}
         self._openable: set[int] | None = None
         # A stop is an edge that carried zero out of a node that got more, or (node, node) for a sum that cancels.
         self._stops: list[list[tuple[int, int]]] = []
@@ -78,18 +77,18 @@ class Zeros:
             products_first = sorted(
                 dict.fromkeys(stops), key=lambda stop: not is_kind(nodes[stop[0]].name, Kind.PRODUCT)
             )
-            self._stops.append(products_first[:_MOST_STOPS])
+            self._stops.append(products_first[:_MAX_STOPS])
 
-    def explain(self, slot: int) -> Stop | None:
+    def explain(self, slot: int) -> ZeroSource | None:
         return self.mildest(self._stops[self._backward.leaves[slot]])
 
-    def mildest(self, edges: Iterable[tuple[int, int]]) -> Stop | None:
+    def mildest(self, edges: Iterable[tuple[int, int]]) -> ZeroSource | None:
         """One innocent way for a gradient to arrive later excuses all the others."""
         return min((self._settle(self._judge(*edge)) for edge in edges), key=lambda stop: stop.block, default=None)
 
-    def _settle(self, stop: Stop) -> Stop:
-        if stop.block is Block.GATE and not self._can_open().intersection(stop.factors):
-            return Stop(Block.DEADLOCK, stop.op, stop.factors)
+    def _settle(self, stop: ZeroSource) -> ZeroSource:
+        if stop.block is ZeroReason.GATE and not self._can_open().intersection(stop.factors):
+            return ZeroSource(ZeroReason.DEADLOCK, stop.op, stop.factors)
         return stop
 
     def _can_open(self) -> set[int]:
@@ -100,7 +99,7 @@ class Zeros:
             ready = []
             for slot, index in leaves.items():
                 judged = [self._judge(*edge) for edge in stops[index]]
-                if not judged or any(stop.block is Block.ZERO_FACTOR for stop in judged):
+                if not judged or any(stop.block is ZeroReason.ZERO_FACTOR for stop in judged):
                     ready.append(slot)
                 for factor in (factor for stop in judged for factor in stop.factors):
                     opens.setdefault(factor, []).append(slot)
@@ -111,27 +110,27 @@ class Zeros:
                 ready += fresh
         return self._openable
 
-    def _judge(self, sender: int, target: int) -> Stop:
+    def _judge(self, sender: int, target: int) -> ZeroSource:
         if (sender, target) not in self._judged:
             self._judged[sender, target] = self._cancelled(target) if sender == target else self._died(sender, target)
         return self._judged[sender, target]
 
-    def _cancelled(self, index: int) -> Stop:
+    def _cancelled(self, index: int) -> ZeroSource:
         nodes = self._backward.nodes
         ops = [
             self._trace.op_of(nodes[sender]) for sender, value_range in nodes[index].senders if value_range.magnitude
         ]
         one_line = all(op and ops[0] and op.where == ops[0].where for op in ops)
-        return Stop(Block.CANCELS, ops[0] if one_line else None)
+        return ZeroSource(ZeroReason.CANCELS, ops[0] if one_line else None)
 
-    def _died(self, sender: int, target: int) -> Stop:
+    def _died(self, sender: int, target: int) -> ZeroSource:
         ops, nodes = self._trace.ops, self._backward.nodes
         op = self._trace.op_of(nodes[sender])
         if op is None:
-            return Stop(Block.FLAT_HERE, None)
+            return ZeroSource(ZeroReason.FLAT_HERE, None)
         starved = inputs_behind(self._trace, self._backward, sender, target)
         if is_kind(op.name, Kind.RECURRENT) and not ops[op.inputs[0]].value_range.zero:
-            return Stop(Block.FLAT_HERE, op)  # its initial state is zero, as it is in any healthy run
+            return ZeroSource(ZeroReason.FLAT_HERE, op)  # its initial state is zero, as it is in any healthy run
         if is_kind(nodes[sender].name, Kind.PRODUCT):
             zero = [
                 i for i in factors_of(ops, op) if ops[i].value_range.zero and (i not in starved or len(op.inputs) == 1)
@@ -139,21 +138,21 @@ class Zeros:
             if zero:
                 return self._zero_factor(op, zero)
             if 0 in op.numbers and len(op.inputs) == 1:
-                return Stop(Block.ZERO_FACTOR, op)
+                return ZeroSource(ZeroReason.ZERO_FACTOR, op)
         if is_kind(nodes[sender].name, Kind.REARRANGEMENT) and (earlier := self._behind_a_join(sender)):
             return earlier
         passes_the_rest = any(sent.magnitude for _, sent in nodes[sender].edges)
         is_setting = all(_only_parameters(ops, index) and index != op.inputs[0] for index in starved)
         if passes_the_rest and is_setting and is_kind(op.name, Kind.HAS_A_KNEE):
-            return Stop(Block.NOTHING_TO_ACT_ON, op, operand=ops[op.inputs[0]])
+            return ZeroSource(ZeroReason.NOTHING_TO_ACT_ON, op, operand=ops[op.inputs[0]])
         if any(inputs == starved for inputs, _ in op.flat_for):
-            return Stop(Block.ALWAYS_FLAT, op)
+            return ZeroSource(ZeroReason.ALWAYS_FLAT, op)
         fixed = (
             op.is_call
             and not is_kind(nodes[sender].name, Kind.PRODUCT)
             and all(_only_parameters(ops, index) for index in op.inputs)
         )
-        return Stop(Block.STUCK if fixed else Block.FLAT_HERE, op, operand=self._flat_operand(op))
+        return ZeroSource(ZeroReason.STUCK if fixed else ZeroReason.FLAT_HERE, op, operand=self._flat_operand(op))
 
     def _flat_operand(self, op: Op) -> Op | None:
         """The input of an activation, or a factor that is small enough for the product to underflow."""
@@ -162,10 +161,10 @@ class Zeros:
             return next((source for source in inputs if 0 < source.value_range.magnitude < _UNDERFLOWS), None)
         return inputs[0] if is_elementwise(self._trace, op) else None
 
-    def _behind_a_join(self, index: int) -> Stop | None:
+    def _behind_a_join(self, index: int) -> ZeroSource | None:
         """A join only hands out parts of a gradient, so their zeros come from the nearest operation that adds some."""
         nodes = self._backward.nodes
-        for _ in range(_MOST_STEPS_BACK):
+        for _ in range(_MAX_STEPS_BACK):
             if not nodes[index].senders:
                 return None
             index, sent = max(nodes[index].senders, key=lambda sender: sender[1].filled)
@@ -173,13 +172,13 @@ class Zeros:
             if op is None or sent.filled >= _THINS_OUT * nodes[index].got.filled:
                 continue
             if is_kind(op.name, Kind.SLICE):
-                return Stop(Block.UNREAD, op)
+                return ZeroSource(ZeroReason.UNREAD, op)
             # An activation or dropout scatters its zeros, and so does not take one part as a whole.
             if not is_elementwise(self._trace, op) and not is_kind(op.name, Kind.DROPOUT):
-                return Stop(Block.FLAT_HERE, op)
+                return ZeroSource(ZeroReason.FLAT_HERE, op)
         return None
 
-    def _zero_factor(self, op: Op, zero: list[int]) -> Stop:
+    def _zero_factor(self, op: Op, zero: list[int]) -> ZeroSource:
         """Follow zero values back to where they begin."""
         ops = self._trace.ops
         learners: list[int] = []
@@ -191,7 +190,7 @@ class Zeros:
             if value.name == PARAMETER:
                 if value.requires_grad and value.slot in self._backward.leaves:
                     learners.append(value.slot)
-            elif behind and len(seen) < _MOST_STEPS_BACK:
+            elif behind and len(seen) < _MAX_STEPS_BACK:
                 seen.update(behind)
                 zero += behind
             elif value.requires_grad and len(value.inputs) == 1 and not ops[value.inputs[0]].value_range.zero:
@@ -199,12 +198,12 @@ class Zeros:
             if value.name == PARAMETER or not behind:
                 origin = origin or value
         if learners:
-            return Stop(Block.GATE, op, tuple(learners))
+            return ZeroSource(ZeroReason.GATE, op, tuple(learners))
         if flattened and is_kind(flattened.name, Kind.PRODUCT):  # by the number 0
-            return Stop(Block.ZERO_FACTOR, flattened)
+            return ZeroSource(ZeroReason.ZERO_FACTOR, flattened)
         if flattened:
-            return Stop(Block.FLAT_HERE, flattened, operand=self._flat_operand(flattened))
-        return Stop(Block.ZERO_FACTOR, op, operand=origin)
+            return ZeroSource(ZeroReason.FLAT_HERE, flattened, operand=self._flat_operand(flattened))
+        return ZeroSource(ZeroReason.ZERO_FACTOR, op, operand=origin)
 
 
 def _only_parameters(ops: list[Op], index: int, depth: int = 4) -> bool:

@@ -2,11 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ..core.boundary import INTERNAL_ERROR
-from ..core.facts import Job
-from ..core.memory import Memory
-from ..core.params import Params
-from .base import Check
+from ..errors import INTERNAL_ERROR
+from ..ledger.check import Check, Memory
+from ..record.facts import Job
+from ..record.params import Params
 from .batch_mixing import BatchMixing
 from .collapsed_output import CollapsedOutput
 from .dead_units import DeadUnits

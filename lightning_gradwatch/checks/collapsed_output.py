@@ -6,26 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..analysis.collapse import ALIKE, Spread, spreads, where_it_collapses
+from ..analysis import settings
+from ..analysis.operands import with_reason
 from ..analysis.operations import is_elementwise, label_of
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Job
-from ..core.naming import figure, fingerprint
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
-from ..core.trace import Op
+from ..analysis.predictions import ALIKE, Spread, spreads, where_it_collapses
 from ..findings import Severity
-from . import settings
-from .base import Check
-from .operands import with_reason
+from ..ledger.check import Check
+from ..naming import format_number, text_digest
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
+from ..record.trace import Op
 
 _IDENTICAL = 1e-4
 """Outputs this alike differ by rounding at most. A fresh network's can be within 1e-3."""
@@ -61,7 +53,7 @@ class CollapsedOutput(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             tokens = torch.stack([torch.ones_like(x), x], dim=1)
             return self.head(self.encoder(tokens).tanh().cumsum(dim=1)[:, -1])
@@ -84,7 +76,7 @@ class CollapsedOutput(Check):
             return
         for spread in spreads(trace):
             op = spread.comparison.op
-            output = fingerprint(f"{op.name} {op.where.location and op.where.location.source}")
+            output = text_digest(f"{op.name} {op.where.location and op.where.location.source}")
             history = self.memory.history.setdefault(output, SpreadHistory(spread.value))
             first, last = history.first, history.last
             history.last = spread.value
@@ -112,11 +104,13 @@ class CollapsedOutput(Check):
 
 def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op | None) -> Cause:
     op = spread.comparison.op
-    text = f"what goes into {label_of(op)} differs by {figure(spread.value)} between the samples"
+    text = f"what goes into {label_of(op)} differs by {format_number(spread.value)} between the samples"
     if first is None and culprit:
         text += f"; they still differ before {label_of(culprit)}, and are the same after it"
         advice = f"check what {label_of(culprit)} picks or masks: nothing that depends on the sample gets through"
-        inputs = settings.of_large_inputs(record) if record.trace and is_elementwise(record.trace, culprit) else None
+        inputs = (
+            settings.explain_large_inputs(record) if record.trace and is_elementwise(record.trace, culprit) else None
+        )
         return with_reason(Cause("identical", text, advice, culprit.where, may_follow=True), inputs)
     if first is None:
         return Cause(
@@ -126,7 +120,7 @@ def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op 
             op.where,
             may_follow=True,
         )
-    text += f", down from {figure(first)} at the start"
+    text += f", down from {format_number(first)} at the start"
     if not spread.has_target:
         advice = (
             "add something that holds different samples apart: negatives, "
@@ -143,5 +137,5 @@ def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op 
         may_follow=True,
     )
     return with_reason(
-        cause, settings.of_saturation(record, np.flatnonzero(record.params.learning), from_the_start=False)
+        cause, settings.explain_saturation(record, np.flatnonzero(record.params.learning), from_the_start=False)
     )

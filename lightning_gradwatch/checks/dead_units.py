@@ -5,26 +5,17 @@ from typing import ClassVar
 
 import numpy as np
 
+from ..analysis import settings
+from ..analysis.operands import Reason, with_reason
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.paths import blocking_activation
-from ..core.arrays import Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.record import IDLE_WINDOW, IdleUnits, StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-    Verdict,
-)
-from ..core.trace import Op, Trace
 from ..findings import Severity
-from . import settings
-from .base import Check, grouped, how_to_find
-from .operands import Reason, with_reason
+from ..ledger.check import Check, Memory, grouped, how_to_find
+from ..record.arrays import Mask
+from ..record.facts import Fact, Job
+from ..record.step import IDLE_WINDOW, IdleUnits, StepRecord
+from ..record.suspicion import Cause, Confidence, Need, Observation, Request, Suspicion, Verdict
+from ..record.trace import Op, Trace
 
 _WORTH_A_TRACE, _ENOUGH_AT_THE_END = 8, 10
 """Idle steps that separate dead units from a few odd batches: for a trace, and for a verdict when the fit ends."""
@@ -55,7 +46,7 @@ class DeadUnits(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             return self.head(F.relu(self.encoder(x)))
     ```
@@ -104,7 +95,7 @@ class DeadUnits(Check):
                 cause = verdict.cause
                 if cause.kind == "activation":
                     born_dead = first.from_the_start
-                    reason = settings.of_saturation(record, slots, from_the_start=born_dead)
+                    reason = settings.explain_saturation(record, slots, from_the_start=born_dead)
                     cause = with_reason(cause, reason or (_BORN_DEAD if born_dead else None))
                 yield Suspicion(slots, verdict.confidence, symptom, cause, since=first.since)
             elif record.untraceable:

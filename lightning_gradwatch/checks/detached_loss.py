@@ -2,25 +2,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..analysis import causes
 from ..analysis.cuts import blame
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.terms import IdleTerm, Terms
-from ..analysis.zeros import Block
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Job
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    ON_TWO_TRACES,
-    SHORT_FIT,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Suspicion,
-)
+from ..analysis.zeros import ZeroReason
 from ..findings import Severity
-from . import causes
-from .base import Check, has_backward_trace
+from ..ledger.check import Check, has_backward_trace
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import ON_TWO_TRACES, SHORT_FIT, Cause, Confidence, Confirm, Need, Suspicion
 
 _SYMPTOM = "a term of the loss contributes no gradient"
 _CONFIRM = {
@@ -46,7 +38,7 @@ class DetachedLoss(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def training_step(self, batch):
             x, y = batch
             penalty = self.head.weight.abs().sum()
@@ -87,12 +79,12 @@ def _judge(term: IdleTerm, names: Sequence[str]) -> tuple[Cause, Confidence] | N
         advice = f"{remedy}, or leave the term out of the loss if it is only there to be logged"
         return Cause("cut", f"the term derives from trainable parameters, but {how}", advice, where), Confidence.PROVEN
     stop = term.stop
-    if stop is None or stop.block <= Block.NOTHING_TO_ACT_ON:
+    if stop is None or stop.block <= ZeroReason.NOTHING_TO_ACT_ON:
         return None
-    cause = causes.of_stop(stop, names)
+    cause = causes.explain_zeros(stop, names)
     text, advice = (part.replace("{subject}", "the term's layers") for part in (cause.text, cause.help))
     cause = Cause("zeros", text, advice, cause.where if cause.where.location else term.joined.where)
-    if stop.block >= Block.DEADLOCK:
+    if stop.block >= ZeroReason.DEADLOCK:
         return cause, Confidence.PROVEN
     floor = stop.op is not None and is_kind(stop.op.name, Kind.BOUND)  # such as free bits, or a margin that is met
     return cause, Confidence.HARMLESS if floor else Confidence.UNPROVEN

@@ -2,23 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..analysis.discards import discarded_results
 from ..analysis.operations import Kind, is_kind, label_of
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Suspicion,
-)
-from ..core.trace import Op
-from ..core.where import Where
 from ..findings import Severity
-from .base import Check, has_backward_trace
+from ..ledger.check import Check, Memory, has_backward_trace
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
+from ..record.trace import PARAMETER, Op, Trace, Where
 
 
 class DiscardedResult(Check):
@@ -36,7 +27,7 @@ class DiscardedResult(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             features = self.encoder(x)
             features = features.tanh()
@@ -78,3 +69,49 @@ def _cause(where: Where, op: Op) -> Cause:
         advice += ", as with `+=`"
     text = f"{label_of(op)} returns a new tensor and leaves its input as it was, and that result is never used"
     return Cause("discarded", text, f"{advice}, or remove the statement", where)
+
+
+def discarded_results(trace: Trace) -> Iterator[tuple[Where, Op, list[int]]]:
+    """Each such statement, with the last operation of its result, and the parameters that it reads."""
+    ops = trace.ops
+    if not any(op.discarded_at for op in ops):
+        return
+    consumed = {index for op in ops for index in op.inputs}
+    # A result that goes nowhere may have been stored for later, unless its statement is known to drop it.
+    has_effect = {loss for backward in trace.passes for loss in backward.losses}
+    for index in range(len(ops) - 1, -1, -1):
+        op = ops[index]
+        if index in has_effect or op.is_write or (index not in consumed and not op.discarded_at):
+            has_effect.update((index, *op.inputs))
+    for index, op in enumerate(ops):
+        statement = op.discarded_at
+        if statement is None or index in has_effect or index in consumed or not op.inputs:
+            continue
+        calls_a_module = statement in trace.dropping_calls
+        start = trace.dropping_calls[statement] if calls_a_module else _start_of(ops, index, statement)
+        computed = [at for at in range(start, index + 1) if ops[at].where.location]
+        # A module without a graph may be run for what its hooks collect.
+        may_collect = calls_a_module and not op.requires_grad and len(computed) > 1
+        if has_effect.isdisjoint(computed) and not may_collect and not _acts(op):
+            yield (
+                statement,
+                op,
+                [ops[at].slot for step in computed for at in ops[step].inputs if ops[at].name == PARAMETER],
+            )
+
+
+def _start_of(ops: list[Op], last: int, statement: Where) -> int:
+    """The first operation of a statement. If it calls a function, this may take in a few earlier ones."""
+    place = statement.location
+    assert place
+    is_direct = ops[last].where.location == place
+    for index in range(last - 1, -1, -1):
+        there = ops[index].where.location
+        if there and there != place and (is_direct or (there.path, there.function) == (place.path, place.function)):
+            return index + 1
+    return 0
+
+
+def _acts(op: Op) -> bool:
+    """Whether it is called for something other than its result."""
+    return op.name == "grad" or is_kind(op.name, Kind.RANDOM)

@@ -7,28 +7,19 @@ from itertools import takewhile
 
 import numpy as np
 
+from ..analysis import settings
+from ..analysis.known_good import too_small
+from ..analysis.operands import Reason, explain_large_gradient
 from ..analysis.operations import Kind, is_kind, is_loss
 from ..analysis.paths import Change, biggest_change
-from ..core.arrays import Ints, Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.naming import figure, owner
-from ..core.record import GROWTH, IDLE_WINDOW, SPIKE, NormSpike, OptimizerSummary, StepRecord
-from ..core.statistics import rms
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
 from ..findings import Severity
-from . import settings
-from .base import Check, how_to_find, with_hint
-from .excuses import too_small
-from .operands import Reason, of_large_gradient
+from ..ledger.check import Check, Memory, how_to_find, with_hint
+from ..naming import format_number, owner
+from ..record.arrays import Ints, Mask
+from ..record.facts import Fact, Job
+from ..record.stats import rms
+from ..record.step import GROWTH, IDLE_WINDOW, SPIKE, NormSpike, OptimizerSummary, StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 
 _WAIT_FOR_THE_LINE = Confirm(times=4, on=Need.TRACE, or_at_end=True)
 """An explosion is reported without its line if this many traces have not shown it."""
@@ -84,7 +75,7 @@ class ExplodingGrad(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def training_step(self, batch):
             x, y = batch
             spread = 0.0 if self.global_step >= 20 else y.std()
@@ -106,7 +97,7 @@ class ExplodingGrad(Check):
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
         self._reported: dict[str, Explosion] = {}
-        """By optimizer. Checkpoints keep only the explosions in `memory.history`, which are not reported yet."""
+        """The reported explosions, by optimizer. Checkpoints keep only the unreported ones, in `memory.history`."""
         self._wants_line: set[str] = set()
         self._calmed: list[OptimizerSummary] = []
 
@@ -178,7 +169,7 @@ class ExplodingGrad(Check):
             return True
         if loss.latest > explosion.loss + _LOSS_IS_BACK * max(abs(explosion.loss), abs(loss.first - explosion.loss)):
             return True
-        dead = lost_units | ((params.zero_spell > 0) & (params.zero_spell_since >= explosion.since))
+        dead = lost_units | ((params.zero_run > 0) & (params.zero_run_since >= explosion.since))
         dead |= too_small(params) & ~too_small(params, at_best=True)
         dead[[slot for slot, units in record.idle_units.items() if not units.from_the_start]] = True
         return bool((dead & (params.ndim > 1))[optimizer.slots].any())
@@ -188,7 +179,7 @@ def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Explosion
     if optimizer.spike and (symptom := _symptom(record, optimizer.spike)):
         return _explosion(record, optimizer, symptom, optimizer.spike.typical)
     if optimizer.steps == 2 and min(optimizer.totals, default=0) > _HUGE:
-        explosion = _explosion(record, optimizer, f"is {figure(optimizer.totals[0])} from the start", 1.0)
+        explosion = _explosion(record, optimizer, f"is {format_number(optimizer.totals[0])} from the start", 1.0)
         explosion = replace(explosion, course="from the start", since=record.step - 1)
         change = _steepest(record, optimizer, explosion, orders=4)
         # A token that starts at zero has such a gradient behind a normalisation, until its first updates.
@@ -217,11 +208,11 @@ def _symptom(record: StepRecord, jump: NormSpike) -> str:
     above_median = _ABOVE_MEDIAN_IF_CLIPPED if record.clip_value else _ABOVE_MEDIAN
     spike = jump.norm > SPIKE * jump.peak and jump.norm > above_median * jump.typical
     if spike and (jump.earlier_steps >= _OPENING_STEPS or loss_ran_away):
-        return f"jumps from {figure(jump.typical)} to {figure(jump.norm)}"
+        return f"jumps from {format_number(jump.typical)} to {format_number(jump.norm)}"
     # Where the loss is out of sight, the norm must speak louder.
     beyond_doubt = math.isnan(jump.loss) and jump.norm > _CLEARLY_ABOVE * GROWTH * jump.first
     if jump.norm > GROWTH * jump.first > 0 and (loss_ran_away or beyond_doubt):
-        return f"grows from {figure(jump.first)} to {figure(jump.norm)}"
+        return f"grows from {format_number(jump.first)} to {format_number(jump.norm)}"
     return ""
 
 
@@ -260,16 +251,16 @@ def _steepest(record: StepRecord, optimizer: OptimizerSummary, explosion: Explos
 
 def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion, change: Change | None) -> Cause:
     course, start = explosion.course, explosion.start
-    op, steep = of_large_gradient(record.trace, change) if record.trace and change else (None, None)
+    op, steep = explain_large_gradient(record.trace, change) if record.trace and change else (None, None)
     by_layers = op is None or is_kind(op.name, Kind.LAYER) or is_loss(op)
     reason = None
     if course == "from the start":
-        reason = settings.of_the_start(record, optimizer) if by_layers else None
+        reason = settings.explain_initial_scale(record, optimizer) if by_layers else None
     elif _falls_for_ever(record) and by_layers:
-        text = f"the loss has fallen from {figure(record.loss.first)} to {figure(record.loss.latest)}"
+        text = f"the loss has fallen from {format_number(record.loss.first)} to {format_number(record.loss.latest)}"
         reason = Reason(f"{text}, and seems to have no lower bound", "check the sign of each term of the loss")
     elif course == "builds up" and (by_layers or settings.updates_are_large(record.params, optimizer.slots)):
-        reason = settings.of_growth(record, optimizer)
+        reason = settings.explain_growth(record, optimizer)
     may_follow = course == "builds up"
     if reason:
         return Cause("surge", "", reason.help, may_follow=may_follow, behind=reason.text)
@@ -280,6 +271,6 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion
     if course == "from the start":
         return Cause("surge", f"it is that large already at {start}", how_to_find(record))
     text = f"it comes at once, with the batch of step {explosion.since}, and is large already at {start}"
-    limit = figure(_CLEARLY_ABOVE * explosion.typical)
+    limit = format_number(_CLEARLY_ABOVE * explosion.typical)
     advice = f"look for outliers in that batch, or bound their effect with `gradient_clip_val={limit}`"
     return Cause("surge", text, with_hint(advice, record))

@@ -5,23 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..analysis.uses import uses_gradients
-from ..core.arrays import NO_SLOTS, Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
-from ..core.where import NOWHERE, Where
+from ..analysis.operations import is_logging
 from ..findings import Severity
-from .base import Check, grouped, with_hint
+from ..ledger.check import Check, Memory, grouped, with_hint
+from ..record.arrays import NO_SLOTS, Mask
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
+from ..record.trace import GRADIENT, NOWHERE, Source, Trace, Where
 
 _PROOF = 3
 """Once or twice, a gradient may be dropped for a bad batch."""
@@ -43,7 +34,7 @@ class GradErased(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def on_before_backward(self, loss):
             self.encoder.zero_grad()
     ```
@@ -62,7 +53,7 @@ class GradErased(Check):
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
         self._cleared_at: dict[int, Where] = {}
-        """By slot, the line at which a trace saw the gradient go."""
+        """The line at which a trace saw each slot's gradient being cleared."""
         self._audits = 0
         self._last_audit = -1
         self._discarded_slots = NO_SLOTS
@@ -153,3 +144,21 @@ class GradErased(Check):
             confidence = Confidence.PROVEN if traced[slots].all() else Confidence.HARMLESS
             cause = Cause("discarded", text, advice, where)
             yield Suspicion(slots, confidence, _SYMPTOM, cause, confirm=Confirm(times=_PROOF, on=Need.AUDIT))
+
+
+def uses_gradients(trace: Trace) -> bool:
+    """Whether the user's code computes something from a `.grad` that goes anywhere but into the log."""
+    if not trace.gradients_used or any(op.name == "grad" for op in trace.ops):
+        return trace.gradients_used
+    from_gradient = Source.GRADIENT.value  # an operation on the flag itself is slow
+    derived = {index: op for index, op in enumerate(trace.ops) if op.sources & from_gradient}
+    consumed = {index for op in derived.values() for index in op.inputs}
+    logged_numbers = {number for op in trace.ops if is_logging(op) for number in op.numbers}
+    for index, op in derived.items():
+        if op.requires_grad:
+            return True
+        is_result = index not in consumed and op.name != GRADIENT and op.where.location and op.where.via != "zero_grad"
+        is_logged = is_logging(op) or (op.exported and bool(logged_numbers.intersection(op.numbers)))
+        if is_result and not is_logged:
+            return True
+    return False

@@ -6,19 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Job
-from ..core.naming import count, figure
-from ..core.record import StepRecord
-from ..core.setup import Schedule, SchedulerState
-from ..core.suspicion import (
-    SHORT_FIT,
-    Cause,
-    Confidence,
-    Suspicion,
-)
 from ..findings import Severity
-from .base import Check
+from ..ledger.check import Check
+from ..naming import count, format_number
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Job
+from ..record.setup import Schedule, SchedulerState
+from ..record.step import StepRecord
+from ..record.suspicion import SHORT_FIT, Cause, Confidence, Suspicion
 
 _FAR_TOO_LONG = 5
 """A schedule this many times as long as the recipe was sized in other units."""
@@ -44,9 +39,9 @@ class SchedulerHistory:
 
     first_step: int
     start: tuple[int, int]
-    """Its position and the epoch when it was first seen."""
+    """The scheduler's position and the epoch when it was first seen."""
     points: list[tuple[int, float]]
-    """Its last three positions, each with the rate."""
+    """The scheduler's last three positions, each with the rate."""
     only_rose: bool = True
     first_rate: float | None = None
     overridden: tuple[int, float, int] | None = None
@@ -73,7 +68,7 @@ class LrSchedule(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters())
             steps = self.trainer.estimated_stepping_batches
@@ -170,7 +165,7 @@ def _never_stepped(
         return None
     text = (
         f"its `step` has not been called in {count(steps, 'step')}, "
-        f"so the learning rate stays at {figure(scheduler.rate)}"
+        f"so the learning rate stays at {format_number(scheduler.rate)}"
     )
     if record.automatic:
         advice = "return it from `configure_optimizers`, so that the Trainer steps it"
@@ -185,8 +180,8 @@ def _overridden(record: StepRecord, schedule: Schedule, scheduler: SchedulerStat
     if scheduler.position - position < 1 or record.step - since < SHORT_FIT:
         return None
     text = (
-        f"it has set the learning rate to {figure(scheduler.own_rate)}, "
-        f"and other code overwrites that with {figure(scheduler.rate)} before each update"
+        f"it has set the learning rate to {format_number(scheduler.own_rate)}, "
+        f"and other code overwrites that with {format_number(scheduler.rate)} before each update"
     )
     advice = "stop writing to `param_groups` once your warm-up is over, or remove the scheduler"
     return "is overridden", Cause("overridden", text, advice), since
@@ -246,7 +241,7 @@ def _ends_in_warm_up(
         return None
     text = (
         "the run has ended inside the warm-up, "
-        f"at a learning rate of {figure(scheduler.rate)} of {figure(scheduler.base_rate)}"
+        f"at a learning rate of {format_number(scheduler.rate)} of {format_number(scheduler.base_rate)}"
     )
     advice = _PER_STEP if scheduler.interval == "epoch" else "shorten the warm-up, which counts optimizer steps"
     return _MISFIT, Cause("too_long", text, f"{advice}; {_MEANT}"), seen.first_step
@@ -264,7 +259,7 @@ def _spent_early(
         return None
     text = (
         f"it is stepped on every step, and by step {since} of {schedule.steps:,} "
-        f"had cut the learning rate from {figure(scheduler.base_rate)} to nearly 0"
+        f"had cut the learning rate from {format_number(scheduler.base_rate)} to nearly 0"
     )
     remedy = 'set `"interval": "epoch"`' if scheduler.interval else "step it once per epoch"
     advice = f"if its settings count epochs, {remedy}"

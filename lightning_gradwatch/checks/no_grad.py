@@ -7,29 +7,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..analysis.cuts import Gap, explainer
-from ..core.arrays import Ints, Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.record import ALWAYS_HINT, StepRecord
-from ..core.suspicion import (
-    A_FEW_STEPS,
-    EXCUSED,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Suspicion,
-    Verdict,
-)
-from ..core.trace import Trace
+from ..analysis import causes
+from ..analysis.cuts import NoGradReason, explainer
+from ..analysis.known_good import are_copies
+from ..analysis.libraries import for_library_users
 from ..findings import Severity
-from . import causes
-from .base import Check, grouped, with_hint
-from .excuses import are_copies
-from .libraries import for_library_users
-from .streaks import Judge, Streaks, Verdicts, located, proof_after
+from ..ledger.check import Check, Memory, grouped, with_hint
+from ..ledger.streaks import Judge, Streaks, Verdicts, located, proof_after
+from ..record.arrays import Ints, Mask
+from ..record.facts import Fact, Job
+from ..record.step import ALWAYS_HINT, StepRecord
+from ..record.suspicion import A_FEW_STEPS, EXCUSED, Cause, Confidence, Confirm, Need, Observation, Suspicion, Verdict
+from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {gets|get} no gradient"
 _IDLE = Confirm(times=3, on=Need.AUDIT)
@@ -56,7 +45,7 @@ class NoGrad(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             return self.head(self.encoder(x))
     ```
@@ -127,7 +116,7 @@ class NoGrad(Check):
             cause = replace(cause, help=f"{cause.help}; {hint}")
         else:
             found = filter(None, map(explainer(record.trace), slots.tolist()))
-            cuts = Counter(causes.of_missing(missing) for missing in found if missing.gap is Gap.CUT)
+            cuts = Counter(causes.explain_missing(missing) for missing in found if missing.gap is NoGradReason.CUT)
             cause = cuts.most_common(1)[0][0] if cuts else cause
         yield Suspicion(slots, Confidence.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
 
@@ -140,7 +129,7 @@ class NoGrad(Check):
     def _judge(self, record: StepRecord, chosen: Mask, trace: Trace) -> Judge:
         params, explain = record.params, explainer(trace)
         found = {slot: explain(slot) for slot in np.flatnonzero(chosen).tolist()}
-        cut = params.mask([slot for slot, missing in found.items() if missing and missing.gap is Gap.CUT])
+        cut = params.mask([slot for slot, missing in found.items() if missing and missing.gap is NoGradReason.CUT])
         for _, slots in grouped(cut & ~params.had_any, lambda slot: getattr(found[slot], "where", None)):
             if are_copies(record, slots.tolist()):
                 self.memory.column("is_copy", False)[slots] = True
@@ -149,20 +138,20 @@ class NoGrad(Check):
             if (missing := found[slot]) is None:
                 return None
             if not params.is_none[slot] and (
-                missing.gap is Gap.WITHHELD or (missing.op and missing.op.in_custom_function)
+                missing.gap is NoGradReason.WITHHELD or (missing.op and missing.op.in_custom_function)
             ):
                 return EXCUSED  # the graph does reach it, so the zeros are real
             if self.memory.column("is_copy", False)[slot]:
                 return Verdict(Confidence.HARMLESS, _COPY)
-            cause, had = causes.of_missing(missing), bool(params.had_nonzero[slot])
-            if missing.gap in (Gap.CUT, Gap.WITHHELD):
+            cause, had = causes.explain_missing(missing), bool(params.had_nonzero[slot])
+            if missing.gap in (NoGradReason.CUT, NoGradReason.WITHHELD):
                 return Verdict(Confidence.PROVEN, cause, proof_after(params, slot))
-            if had and missing.gap is not Gap.NO_BACKWARD:
+            if had and missing.gap is not NoGradReason.NO_BACKWARD:
                 text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
                 return Verdict(Confidence.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
             return (
                 Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
-                if missing.gap is Gap.DEAD_END
+                if missing.gap is NoGradReason.DEAD_END
                 else Verdict(Confidence.UNPROVEN, cause)
             )
 
@@ -171,7 +160,9 @@ class NoGrad(Check):
     def _fatal(self, record: StepRecord, unused: Mask) -> Iterator[Suspicion]:
         explain = explainer(record.trace) if record.trace else lambda slot: None
         unknown = Cause("unreached", "`backward` did not reach {subject} on this step", "use {it|them} on every step")
-        for cause, slots in grouped(unused, lambda s: causes.of_missing(found) if (found := explain(s)) else unknown):
+        for cause, slots in grouped(
+            unused, lambda s: causes.explain_missing(found) if (found := explain(s)) else unknown
+        ):
             suspicion = Suspicion(slots, Confidence.PROVEN, _SYMPTOM + ", which DDP waits for", cause)
             for part in for_library_users(record, suspicion, crashes=True):
                 advice = f"{part.cause.help}; if skipping is intended, use `DDPStrategy(find_unused_parameters=True)`"
@@ -187,7 +178,7 @@ class NoGrad(Check):
                 f"{optimizer.name} steps, but every parameter that it holds has `requires_grad=False`",
                 "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`",
             )
-            wasted = record.events is not None and record.events.fruitless
+            wasted = record.events is not None and record.events.empty_backward
             confidence = Confidence.PROVEN if wasted else Confidence.UNPROVEN
             since = record.step + 1 - optimizer.idle
             yield Suspicion(

@@ -5,32 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..analysis import settings
 from ..analysis.nonfinite import Origin, Stage, first_nonfinite
+from ..analysis.operands import Reason, is_overflow, of_nonfinite, with_reason
 from ..analysis.operations import label_of
-from ..core.arrays import NO_SLOTS, Mask
-from ..core.facts import Fact, Job
-from ..core.naming import figure, listing, owner
-from ..core.params import Params
-from ..core.record import ALWAYS_HINT, MOST_DROPPED, BatchFacts, NonFinite, Outcome, StepRecord
-from ..core.suspicion import (
-    A_FEW_STEPS,
-    Cause,
-    Confidence,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
-from ..core.trace import Trace
 from ..findings import Severity
-from . import settings
-from .base import Check
-from .operands import Reason, is_overflow, of_nonfinite, with_reason
+from ..ledger.check import Check
+from ..naming import format_number, listing, owner
+from ..record.arrays import NO_SLOTS, Mask
+from ..record.facts import Fact, Job
+from ..record.params import Params
+from ..record.step import ALWAYS_HINT, MAX_DROPPED, BatchFacts, NonFinite, Outcome, StepRecord
+from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Need, Observation, Request, Suspicion
+from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
 _SMALLEST_FLOAT16 = 3e-8
 _TRACED_AFTER_A_SKIP = 20
-_MOST_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
+_MAX_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
 """A healthy scaler finds its scale within about five skipped steps."""
 
 
@@ -51,7 +43,7 @@ class NonFiniteGrad(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def training_step(self, batch):
             x, y = batch
             error = (self(x) - y) * (y > 0)
@@ -102,14 +94,14 @@ class NonFiniteGrad(Check):
             return
         slots = np.flatnonzero(event.params)
         collapsed = event.scale is not None and event.scale < _LOWEST_SCALE
-        is_near = event.skipped + 1 == _MOST_SKIPS or (event.scale is not None and event.scale < 4 * _LOWEST_SCALE)
+        is_near = event.skipped + 1 == _MAX_SKIPS or (event.scale is not None and event.scale < 4 * _LOWEST_SCALE)
         if event.outcome is Outcome.SKIPPED and is_near and not self.memory.settled[slots].all():
             self._traces_until = record.step + _TRACED_AFTER_A_SKIP  # the step that makes the finding then has a line
             yield Request(Need.TRACE)
         if event.outcome is Outcome.CLEANED:
             cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
             yield Suspicion(slots, Confidence.HARMLESS, _SYMPTOM, cause)
-        elif event.outcome is Outcome.SKIPPED and (collapsed or event.skipped >= _MOST_SKIPS):
+        elif event.outcome is Outcome.SKIPPED and (collapsed or event.skipped >= _MAX_SKIPS):
             origin = first_nonfinite(record.trace, slots.tolist()) if record.trace else None
             text = f"the gradient scaler has skipped {event.skipped} steps in a row, at a scale of {event.scale:g}"
             advice = "no scale cures this: look for NaN in the forward pass, or use bf16"
@@ -137,7 +129,7 @@ class NonFiniteGrad(Check):
         self._traces_until = record.step + _TRACED_AFTER_A_SKIP if wants_line else -1
         if event.outcome is Outcome.APPLIED:
             yield suspicion
-        elif event.skipped >= MOST_DROPPED:
+        elif event.skipped >= MAX_DROPPED:
             symptom, since = (
                 f"{event.skipped} steps in a row were skipped, as {_SYMPTOM}",
                 record.step + 1 - event.skipped,
@@ -153,7 +145,7 @@ class NonFiniteGrad(Check):
 def _in_the_run(batch: BatchFacts | None) -> str:
     if batch is None:
         return ""
-    loss = "" if batch.loss is None else f"the loss was {figure(batch.loss)}, and "
+    loss = "" if batch.loss is None else f"the loss was {format_number(batch.loss)}, and "
     data = f"`{batch.bad_field}` holds a NaN or Inf" if batch.bad_field else "the batch itself is finite"
     if rows := batch.bad_rows:
         data += f" in {'row' if len(rows) == 1 else 'rows'} {listing(list(map(str, rows)), most=8)}"
@@ -179,7 +171,7 @@ def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
         text = "{it was|they were} not finite before the first update of this fit"
         advice = "initialise all of {subject}, as `torch.empty` does not, or check the weights that are loaded"
     elif any(params.dtypes[slot] == "float16" and params.eps[slot] < _SMALLEST_FLOAT16 for slot in slots):
-        text += f"; the optimizer's `eps` of {figure(np.nanmin(params.eps[slots]))} is zero in float16"
+        text += f"; the optimizer's `eps` of {format_number(np.nanmin(params.eps[slots]))} is zero in float16"
         advice = 'set `eps=1e-4`, or use "16-mixed" or bfloat16'
     elif (params.eps[slots] == 0).any():
         text, advice = f"{text}; the optimizer's `eps` is 0", "set `eps` above 0"
@@ -195,7 +187,7 @@ def _divergence(record: StepRecord, chosen: Mask) -> Reason | None:
     """If the steps before this one were already running away."""
     for optimizer in record.optimizers:
         if chosen[optimizer.slots].any() and settings.builds_up(record, optimizer, optimizer.totals):
-            return settings.of_growth(record, optimizer)
+            return settings.explain_growth(record, optimizer)
     return None
 
 
@@ -220,7 +212,9 @@ def _cause(record: StepRecord, event: NonFinite) -> Cause:
         return replace(with_reason(cause, diverged), may_follow=True)
     if overflows:
         first_steps = [optimizer for optimizer in record.optimizers if optimizer.steps < A_FEW_STEPS]
-        start = next(filter(None, (settings.of_the_start(record, optimizer) for optimizer in first_steps)), None)
+        start = next(
+            filter(None, (settings.explain_initial_scale(record, optimizer) for optimizer in first_steps)), None
+        )
         return replace(with_reason(cause, start), may_follow=True)
     return cause
 

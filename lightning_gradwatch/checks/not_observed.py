@@ -4,18 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Hidden
-from ..core.memory import Memory
-from ..core.naming import listing
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Suspicion,
-)
 from ..findings import Severity
-from .base import Check
+from ..ledger.check import Check, Memory
+from ..naming import listing
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Hidden
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Suspicion
 
 NOTHING_CHECKED = "nothing was checked"
 _SYMPTOM = "some checks cannot see this setup"
@@ -51,7 +46,7 @@ class NotObserved(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.01)
     ```
@@ -82,7 +77,10 @@ class NotObserved(Check):
                 "{subject} {is|are} updated without an optimizer, and so not checked",
                 _BY_HAND,
             )
-        if record.final and not (params.updated_externally | (params.last_step >= 0) | (params.owed_since >= 0)).any():
+        if (
+            record.final
+            and not (params.updated_externally | (params.last_step >= 0) | (params.unstepped_since >= 0)).any()
+        ):
             text = "no optimizer step and no gradient was seen in this fit"
             cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
             if not any(optimizer.skipped for optimizer in record.optimizers):

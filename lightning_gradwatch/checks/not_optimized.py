@@ -4,19 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.arrays import Mask
-from ..core.facts import Fact, Job
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Suspicion,
-)
+from ..analysis.known_good import are_copies
 from ..findings import Severity
-from .base import Check, grouped
-from .excuses import are_copies
+from ..ledger.check import Check, grouped
+from ..record.arrays import Mask
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
 
 _SYMPTOM = "{subject} {gets|get} gradients but {is|are} in no optimizer"
 _LEFT_OUT = Cause(
@@ -30,7 +24,10 @@ _COPY = Cause(
     "call `requires_grad_(False)` on {it|them} to save the work of the backward pass",
 )
 _AUDITS, _AUDITS_IF_MANUAL = 2, 5
-"""Enough for proof. A hand-written loop may step an optimizer that nobody has heard of yet, after a few batches."""
+"""This many audits are proof.
+
+A hand-written loop needs more, as it may step a further optimizer after a few batches.
+"""
 
 
 class NotOptimized(Check):
@@ -46,7 +43,7 @@ class NotOptimized(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
     ```

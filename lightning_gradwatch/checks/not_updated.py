@@ -4,24 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.arrays import Ints, Mask
-from ..core.facts import Fact, Job
-from ..core.naming import figure
-from ..core.record import StepRecord
-from ..core.statistics import reference_level
-from ..core.suspicion import (
-    SHORT_FIT,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
+from ..analysis.known_good import biases_of, too_small
 from ..findings import Severity
-from .base import Check, grouped
-from .excuses import biases_of, too_small
+from ..ledger.check import Check, grouped
+from ..naming import format_number
+from ..record.arrays import Ints, Mask
+from ..record.facts import Fact, Job
+from ..record.stats import reference_level
+from ..record.step import StepRecord
+from ..record.suspicion import SHORT_FIT, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 
 _PROOF = 5
 """A warm-up or a decay may rest at a rate of zero for fewer steps than this."""
@@ -59,7 +50,7 @@ class NotUpdated(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters())
             steps = self.trainer.estimated_stepping_batches
@@ -82,13 +73,13 @@ class NotUpdated(Check):
         params = record.params
         chosen = params.learning & ~params.updated_externally & ~params.must_not_change
         still = self._stood_still(record)
-        if not (still.any() or (np.maximum(params.resting_since, params.owed_since) >= 0).any()):
+        if not (still.any() or (np.maximum(params.lr_zero_since, params.unstepped_since) >= 0).any()):
             return
-        yield from self._resting(record, chosen & params.had_nonzero & (params.resting_since >= 0), still)
-        yield from _stuck(record, chosen & still & ~params.has_moved & (params.resting_since < 0))
+        yield from self._resting(record, chosen & params.had_nonzero & (params.lr_zero_since >= 0), still)
+        yield from _stuck(record, chosen & still & ~params.has_moved & (params.lr_zero_since < 0))
         yield from _stalled(record, chosen, still)
-        never_stepped = chosen & (params.owed_since >= 0) & (params.last_step < 0)
-        for since, slots in grouped(never_stepped, lambda slot: int(params.owed_since[slot])):
+        never_stepped = chosen & (params.unstepped_since >= 0) & (params.last_step < 0)
+        for since, slots in grouped(never_stepped, lambda slot: int(params.unstepped_since[slot])):
             # In a plain loop that never steps, all backward passes fall within one step.
             endless = record.events is not None and record.events.passes >= SHORT_FIT and not record.events.used.any()
             confidence = Confidence.PROVEN if endless else Confidence.UNPROVEN
@@ -97,7 +88,7 @@ class NotUpdated(Check):
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
         moved = record.changes.moved if record.changes else params.nothing()
-        by_kind = {"never_stepped": params.last_step >= 0, "zero_rate": params.resting_since < 0}
+        by_kind = {"never_stepped": params.last_step >= 0, "zero_rate": params.lr_zero_since < 0}
         recovered: Mask = moved | params.updated_externally | ~params.trainable | by_kind.get(kind, False)
         return recovered
 
@@ -116,11 +107,11 @@ class NotUpdated(Check):
         params = record.params
         if not chosen.any():
             return
-        rest = params.steps - params.resting_since
-        enough = np.maximum(_PROOF, np.minimum(self.memory.patience, params.resting_since // _REST_DIVISOR))
+        rest = params.steps - params.lr_zero_since
+        enough = np.maximum(_PROOF, np.minimum(self.memory.patience, params.lr_zero_since // _REST_DIVISOR))
         if not record.audited:
             yield Request(Need.AUDIT, chosen)
-        others_move = bool((params.learning & (params.resting_since < 0)).any())
+        others_move = bool((params.learning & (params.lr_zero_since < 0)).any())
         groups = grouped(chosen & still, lambda s: (params.scheduled[s], params.has_moved[s], int(enough[s])))
         for (scheduled, fell, times), slots in groups:
             text = f"the learning rate has been 0 for {rest[slots].min()} steps"
@@ -139,7 +130,7 @@ def _stalled(record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Suspicio
     params = record.params
     if not record.loss.near_start:
         return
-    chosen = chosen & (params.absent == 0) & (params.resting_since < 0)
+    chosen = chosen & (params.absent == 0) & (params.lr_zero_since < 0)
     for optimizer in record.optimizers:
         slots = optimizer.slots[chosen[optimizer.slots]]
         # A weight that is nearly 0 still takes up an update that is too small for all the others.
@@ -177,7 +168,10 @@ def _stuck(record: StepRecord, chosen: Mask) -> Iterator[Suspicion]:
 
 def _why_stalled(record: StepRecord, slots: Ints, rate: float) -> Cause:
     params, loss = record.params, record.loss
-    text = f"every update rounds to zero, and the loss has only gone from {figure(loss.first)} to {figure(loss.latest)}"
+    text = (
+        "every update rounds to zero, and the loss has only gone from "
+        f"{format_number(loss.first)} to {format_number(loss.latest)}"
+    )
     if rate * _FALLEN < params.highest_lr[slots].max():
         who = (
             "the scheduler has taken the learning rate"
@@ -186,8 +180,10 @@ def _why_stalled(record: StepRecord, slots: Ints, rate: float) -> Cause:
         )
         advice = _CHECK_THE_SCHEDULE if params.scheduled[slots].any() else "check the code that sets the learning rate"
         return Cause(
-            "stalled", f"{text}: {who} from {figure(params.highest_lr[slots].max())} to {figure(rate)}", advice
+            "stalled",
+            f"{text}: {who} from {format_number(params.highest_lr[slots].max())} to {format_number(rate)}",
+            advice,
         )
-    size = figure(10 ** params.log10_rms[slots].max())
-    text += f", at a learning rate of {figure(rate)} and with gradients of RMS {size} or less"
+    size = format_number(10 ** params.log10_rms[slots].max())
+    text += f", at a learning rate of {format_number(rate)} and with gradients of RMS {size} or less"
     return Cause("stalled", text, "raise the learning rate", may_follow=True)

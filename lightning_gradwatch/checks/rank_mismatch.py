@@ -4,18 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from ..core.arrays import Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Suspicion,
-)
-from ..core.where import Where
 from ..findings import Severity
-from .base import Check, grouped
+from ..ledger.check import Check, Memory, grouped
+from ..record.arrays import Mask
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.trace import Where
 
 _UNREDUCED = Cause(
     "unreduced",
@@ -49,7 +44,7 @@ class RankMismatch(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def on_train_batch_start(self, batch, batch_idx):
             self.encoder.requires_grad_(True)
     ```

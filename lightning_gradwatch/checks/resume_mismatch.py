@@ -4,17 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Job
-from ..core.naming import figure, listing
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Suspicion,
-)
 from ..findings import Severity
-from .base import Check
+from ..ledger.check import Check
+from ..naming import format_number, listing
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Suspicion
 
 _NOT_AS_SAVED = "{subject} {is|are} not as the checkpoint had {it|them}"
 _MEANT = "if this is meant, make the change in `on_load_checkpoint`"
@@ -34,7 +30,7 @@ class ResumeMismatch(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def on_train_start(self):
             if self.trainer.ckpt_path is None:
                 self.encoder.reset_parameters()
@@ -69,7 +65,7 @@ class ResumeMismatch(Check):
                 advice = "check the keys of the checkpoint's `state_dict`: with `strict_loading` off, missing ones pass"
             yield _about(record, found.unsaved, Cause("unsaved", text, advice))
         change = (
-            f"the learning rate was saved as {figure(found.rate[0])} and is {figure(found.rate[1])}"
+            f"the learning rate was saved as {format_number(found.rate[0])} and is {format_number(found.rate[1])}"
             if found.rate
             else ""
         )

@@ -4,18 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.arrays import Mask
-from ..core.facts import Fact, Job
-from ..core.record import StepRecord
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Suspicion,
-)
 from ..findings import Severity
-from .base import Check
+from ..ledger.check import Check
+from ..record.arrays import Mask
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
 
 _SYMPTOM = "the gradient of {subject} piles up"
 _PILED = Cause(
@@ -49,7 +43,7 @@ class StaleGrad(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
             optimizer.zero_grad()
     ```
@@ -67,12 +61,12 @@ class StaleGrad(Check):
         if (events := record.events) is None:
             return
         for cause, stale in (
-            (_IN_CLOSURE if events.piled_in_closure else _PILED, events.piled),
-            (_LEFTOVER, events.leftover & ~events.piled),
+            (_IN_CLOSURE if events.stale_in_closure else _PILED, events.stale),
+            (_LEFTOVER, events.leftover & ~events.stale),
         ):
             if len(slots := np.flatnonzero(stale & record.params.learning)):
                 yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause, confirm=Confirm(times=2, on=Need.AUDIT))
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         events = record.events
-        return events.used & ~events.piled & ~events.leftover if events else record.params.nothing()
+        return events.used & ~events.stale & ~events.leftover if events else record.params.nothing()

@@ -3,25 +3,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..core.arrays import NO_SLOTS
-from ..core.facts import Fact, Job
-from ..core.record import StepRecord, UnregisteredTensor
-from ..core.suspicion import (
-    AT_ONCE,
-    ON_TWO_TRACES,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
 from ..findings import Severity
-from .base import Check, has_backward_trace
+from ..ledger.check import Check, has_backward_trace
+from ..record.arrays import NO_SLOTS
+from ..record.facts import Fact, Job
+from ..record.step import StepRecord, UnregisteredTensor
+from ..record.suspicion import AT_ONCE, ON_TWO_TRACES, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 
 _SYMPTOM = "{subject} {is|are} missing from `parameters()`"
-_MOST_SECOND_LOOKS = 4
+_MAX_SECOND_LOOKS = 4
 """Bounds the traces spent on tensors that may be made anew for each step."""
 _HELD = Cause(
     "held",
@@ -61,7 +51,7 @@ class Unregistered(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def __init__(self):
             super().__init__()
             self.blocks = nn.ModuleList([nn.Linear(32, 32)])
@@ -104,7 +94,7 @@ class Unregistered(Check):
             yield Suspicion(NO_SLOTS, confidence, symptom, cause, names=tuple(names), confirm=confirm)
         # A tensor that is seen for the first time may be kept, or made anew for each step.
         is_doubtful = any(tensor.path and not (tensor.seen_before or tensor.optimized) for tensor in tensors)
-        if is_doubtful and self._second_looks < _MOST_SECOND_LOOKS:
+        if is_doubtful and self._second_looks < _MAX_SECOND_LOOKS:
             self._second_looks += 1
             yield Request(Need.TRACE)
 

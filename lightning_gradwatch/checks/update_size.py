@@ -6,26 +6,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..analysis.comparisons import beats_a_constant
-from ..core.arrays import NO_SLOTS, Ints
-from ..core.facts import Fact, Job
-from ..core.naming import count, figure
-from ..core.record import OptimizerSummary, StepRecord
-from ..core.statistics import median
-from ..core.suspicion import (
-    SHORT_FIT,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-)
+from ..analysis import settings
+from ..analysis.operands import Reason
+from ..analysis.predictions import beats_a_constant
 from ..findings import Severity
-from . import settings
-from .base import Check
-from .operands import Reason
+from ..ledger.check import Check
+from ..naming import count, format_number
+from ..record.arrays import NO_SLOTS, Ints
+from ..record.facts import Fact, Job
+from ..record.stats import median
+from ..record.step import OptimizerSummary, StepRecord
+from ..record.suspicion import SHORT_FIT, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 
 _TOO_SMALL, _NEGLIGIBLE = 3e-5, 4e-6
 """The largest update so far over the weights. Fine-tuning with Adam at 1e-6 reaches 5e-5, and faults stay under
@@ -53,7 +44,7 @@ class UpdateSize(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), lr=1e-3)
     ```
@@ -91,7 +82,8 @@ class UpdateSize(Check):
         symptom = "the model is not learning"
         if loss.seen_at > 2:
             symptom += (
-                f": the loss went from {figure(loss.first)} to {figure(loss.latest)} in {count(record.batches, 'step')}"
+                f": the loss went from {format_number(loss.first)} to "
+                f"{format_number(loss.latest)} in {count(record.batches, 'step')}"
             )
         if good is not None:
             yield Suspicion(
@@ -109,7 +101,7 @@ class UpdateSize(Check):
 
 
 def _is_tiny(cause: Cause) -> bool:
-    """Such updates change nothing, so one trace holds for good."""
+    """Whether the updates are too small to change anything, so that one trace holds for good."""
     return cause.kind in ("negligible", "too_small")
 
 
@@ -118,13 +110,13 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary) -> Cause | None:
     slots = optimizer.slots[(params.learning & params.had_nonzero & (params.largest_update_rms >= 0))[optimizer.slots]]
     if params.share(params.mask(slots)) < _MOST_OF_THE_MODEL / len(record.optimizers):
         return None
-    if decay := settings.of_weight_decay(params, slots):
+    if decay := settings.explain_weight_decay(params, slots):
         return Cause("decay", *decay)
     if settings.against_start(params, slots, params.largest_update_rms) > _TOO_LARGE:
         return Cause(
             "too_large",
             "",
-            (reason := settings.of_growth(record, optimizer)).help,
+            (reason := settings.explain_growth(record, optimizer)).help,
             may_follow=True,
             behind=reason.text,
         )
@@ -132,10 +124,10 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary) -> Cause | None:
     # A layer that starts at or near zero is measured against the usual size of a weight.
     weights = np.maximum(params.first_weight_rms[slots], median(params.first_weight_rms[slots]))
     moved = float((params.largest_update_rms[slots] / weights).max())
-    if not moved < _TOO_SMALL or (params.resting_since[slots] >= 0).all() or _warms_up(record, optimizer, slots):
+    if not moved < _TOO_SMALL or (params.lr_zero_since[slots] >= 0).all() or _warms_up(record, optimizer, slots):
         return None
     kind, reason = _why_so_small(
-        record, optimizer, slots, f"no step has moved the weights by more than {figure(moved)} of their size"
+        record, optimizer, slots, f"no step has moved the weights by more than {format_number(moved)} of their size"
     )
     return Cause("negligible" if moved < _NEGLIGIBLE and kind else "too_small", *reason)
 
@@ -147,7 +139,7 @@ def _warms_up(record: StepRecord, optimizer: OptimizerSummary, slots: Ints) -> b
 
 
 def _why_so_small(record: StepRecord, optimizer: OptimizerSummary, slots: Ints, moves: str) -> tuple[bool, Reason]:
-    """Also whether the run's own settings are at fault, and not those of a scheduler."""
+    """Return whether the run's own settings are at fault and not a scheduler's, and the reason."""
     params, norm = record.params, statistics.median(optimizer.totals or [0])
     rate, gradient = params.lr[slots].max(), float(np.median(10 ** params.log10_rms[slots]))
     clipped_by = norm / record.clip_value if record.clip_value else 1.0
@@ -156,11 +148,13 @@ def _why_so_small(record: StepRecord, optimizer: OptimizerSummary, slots: Ints, 
     if clipped_by > _CLIPPED_AWAY and (not eps or (swamped_by_eps and gradient > eps)):
         text = (
             f"`gradient_clip_val={record.clip_value:g}` scales each "
-            f"gradient by about {figure(1 / clipped_by)}, so {moves}"
+            f"gradient by about {format_number(1 / clipped_by)}, so {moves}"
         )
-        return True, Reason(text, f"raise `gradient_clip_val` to near the usual gradient norm, which is {figure(norm)}")
+        return True, Reason(
+            text, f"raise `gradient_clip_val` to near the usual gradient norm, which is {format_number(norm)}"
+        )
     if swamped_by_eps:
-        return True, settings.of_epsilon(gradient, eps, moves)
+        return True, settings.explain_epsilon(gradient, eps, moves)
     constant_norm = (
         len(optimizer.totals) > 2 and max(optimizer.totals) < 1.001 * min(optimizer.totals) < 1 / _CLIPPED_AWAY
     )
@@ -170,7 +164,7 @@ def _why_so_small(record: StepRecord, optimizer: OptimizerSummary, slots: Ints, 
     ):
         text = f"the gradients are clipped or scaled far down before the update, so {moves}"
         return True, Reason(text, "raise the threshold at which your code clips them")
-    text = f"at a learning rate of {figure(rate)} and with gradients of RMS {figure(gradient)}, {moves}"
+    text = f"at a learning rate of {format_number(rate)} and with gradients of RMS {format_number(gradient)}, {moves}"
     return not params.scheduled[slots].any() or rate >= params.base_lr[slots].max() / 2, Reason(
-        text, f"raise the learning rate, at first to {figure(rate * 100)}"
+        text, f"raise the learning rate, at first to {format_number(rate * 100)}"
     )

@@ -6,34 +6,23 @@ from typing import ClassVar
 
 import numpy as np
 
+from ..analysis import causes, settings
+from ..analysis.known_good import biases_of, is_harmless_bias, too_small
 from ..analysis.noise import leaves_only_noise, rounding_noise
+from ..analysis.operands import Reason, explain_small_gradient, with_reason
 from ..analysis.operations import Kind, is_elementwise, is_kind, label_of
 from ..analysis.paths import biggest_change, small_factors
-from ..core.arrays import Ints, Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.naming import figure
-from ..core.params import Params
-from ..core.record import StepRecord
-from ..core.statistics import reference_level
-from ..core.suspicion import (
-    EXCUSED,
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-    Verdict,
-)
-from ..core.trace import Trace
 from ..findings import Severity
-from . import causes, settings
-from .base import Check, grouped, with_hint
-from .excuses import biases_of, is_harmless_bias, too_small
-from .operands import Reason, of_small_gradient, with_reason
-from .streaks import Judge, Streaks, Verdicts, located
+from ..ledger.check import Check, Memory, grouped, with_hint
+from ..ledger.streaks import Judge, Streaks, Verdicts, located
+from ..naming import format_number
+from ..record.arrays import Ints, Mask
+from ..record.facts import Fact, Job
+from ..record.params import Params
+from ..record.stats import reference_level
+from ..record.step import StepRecord
+from ..record.suspicion import EXCUSED, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion, Verdict
+from ..record.trace import Trace
 
 _HOPELESS = -12
 """Below this level, a gradient that rises is still far from any use."""
@@ -65,7 +54,7 @@ class VanishingGrad(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             return self.head(torch.sigmoid(self.encoder(x)))
     ```
@@ -97,7 +86,7 @@ class VanishingGrad(Check):
         if record.loss.fell_by(_LEARNING):  # a model whose gradients are all small does learn
             chosen &= params.log10_rms < reference_level(params.log10_rms[params.learning]) - _ORDERS_BELOW
         converging = faded & (record.loss.latest < record.loss.first)
-        if settings.of_weight_decay(params, np.flatnonzero(params.learning)) and record.loss.near_start:
+        if settings.explain_weight_decay(params, np.flatnonzero(params.learning)) and record.loss.near_start:
             converging[:] = False
         # A gradient that has risen tenfold starts its streak again.
         start, began = self.memory.column("vanishing_from", np.nan), self.memory.column("began", 0)
@@ -141,7 +130,7 @@ class VanishingGrad(Check):
         large_enough = self.memory.column("tiny_since", -1) < 0
         if kind != "noise":
             large_enough |= _moves_well(params, too_small(params))
-        return large_enough & (params.absent == 0) & (params.zero_spell == 0)  # zeros are no improvement
+        return large_enough & (params.absent == 0) & (params.zero_run == 0)  # zeros are no improvement
 
     def _noise(self, record: StepRecord) -> Iterator[Suspicion]:
         if (trace := record.trace) is None or not trace.passes:
@@ -153,7 +142,7 @@ class VanishingGrad(Check):
         for _, slots in grouped(noisy, lambda slot: (ops[slot].name, ops[slot].where)):
             op = ops[int(slots[0])]
             general = Reason(f"the result of {label_of(op)} does not depend on its input", f"remove {label_of(op)}")
-            cause = Cause("rounding", *(causes.of_a_single_value(op) or general), op.where)
+            cause = Cause("rounding", *(causes.explain_single_value(op) or general), op.where)
             yield Suspicion(slots, Confidence.PROVEN, _NOISE, cause, confirm=Confirm(times=2, on=Need.TRACE))
 
     def _judge(self, record: StepRecord, trace: Trace, tiny: Mask, converging: Mask) -> Judge:
@@ -182,7 +171,7 @@ class VanishingGrad(Check):
                     "the loss does not depend on {subject}: look for the normalisation or difference that undoes it"
                 )
                 return Verdict(Confidence.UNPROVEN, Cause("noise", text, advice, change.op.where))
-            reason = of_small_gradient(trace, change, params.names)
+            reason = explain_small_gradient(trace, change, params.names)
             return Verdict(Confidence.UNPROVEN, Cause("shrinks", *reason, change.op.where, may_follow=saturates))
 
         return judge
@@ -206,14 +195,14 @@ def _with_figures(record: StepRecord, suspicion: Suspicion) -> Suspicion:
     cause = replace(cause, text=f"{text}: {cause.text}")
     if cause.kind == "noise":
         return replace(suspicion, symptom=_NOISE, cause=cause)
-    reason = settings.of_weight_decay(params, np.flatnonzero(params.learning))
+    reason = settings.explain_weight_decay(params, np.flatnonzero(params.learning))
     if not reason and reference < np.nan_to_num(params.eps[slots]).min():  # it is so in the whole model
-        reason = settings.of_epsilon(reference, params.eps[slots].min(), "the weights hardly move")
+        reason = settings.explain_epsilon(reference, params.eps[slots].min(), "the weights hardly move")
     if not reason and (cause.may_follow or settings.updates_are_large(params, np.flatnonzero(params.learning))):
-        reason = settings.of_saturation(
+        reason = settings.explain_saturation(
             record, slots, from_the_start=bool(too_small(params, at_best=True)[slots].all())
         )
     if not reason and settings.decay_outweighs_gradient(params)[slots].all():
-        decay = f"a weight decay of {figure(params.weight_decay[slots].max())} outweighs it"
+        decay = f"a weight decay of {format_number(params.weight_decay[slots].max())} outweighs it"
         reason = Reason(decay, f"{cause.help}, or exempt {{subject}} from weight decay")
     return replace(suspicion, cause=with_reason(cause, reason))

@@ -5,20 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..analysis.operations import Kind, dropout_rate, drops_values, is_kind
-from ..core.arrays import NO_SLOTS, Mask
-from ..core.facts import Fact, Job
-from ..core.naming import listing
-from ..core.record import StepRecord
-from ..core.setup import TrainModeCall
-from ..core.suspicion import (
-    Cause,
-    Confidence,
-    Confirm,
-    Need,
-    Suspicion,
-)
 from ..findings import Severity
-from .base import Check
+from ..ledger.check import Check
+from ..naming import listing
+from ..record.arrays import NO_SLOTS, Mask
+from ..record.facts import Fact, Job
+from ..record.setup import TrainModeCall
+from ..record.step import StepRecord
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
 
 _CONFIRM = Confirm(times=3, on=Need.AUDIT)
 """A hook may switch the mode for one step."""
@@ -40,7 +34,7 @@ class WrongMode(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def __init__(self):
             super().__init__()
             self.encoder = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.1)).train()

@@ -7,15 +7,21 @@ from typing import ClassVar
 
 import numpy as np
 
+from ..analysis import causes, settings
+from ..analysis.known_good import biases_of, is_harmless_bias, too_small
+from ..analysis.libraries import for_library_users
+from ..analysis.operands import with_reason
 from ..analysis.operations import Kind, is_kind
 from ..analysis.terms import Terms
-from ..analysis.zeros import Block, Stop, Zeros
-from ..core.arrays import Ints, Mask
-from ..core.facts import Fact, Job
-from ..core.memory import Memory
-from ..core.params import Params
-from ..core.record import StepRecord
-from ..core.suspicion import (
+from ..analysis.zeros import ZeroReason, Zeros, ZeroSource
+from ..findings import Severity
+from ..ledger.check import Check, Memory, how_to_find
+from ..ledger.streaks import Judge, Streaks, Verdicts, located, proof_after
+from ..record.arrays import Ints, Mask
+from ..record.facts import Fact, Job
+from ..record.params import Params
+from ..record.step import StepRecord
+from ..record.suspicion import (
     A_FEW_STEPS,
     EXCUSED,
     SHORT_FIT,
@@ -27,14 +33,7 @@ from ..core.suspicion import (
     Suspicion,
     Verdict,
 )
-from ..core.trace import Trace
-from ..findings import Severity
-from . import causes, settings
-from .base import Check, how_to_find
-from .excuses import biases_of, is_harmless_bias, too_small
-from .libraries import for_library_users
-from .operands import with_reason
-from .streaks import Judge, Streaks, Verdicts, located, proof_after
+from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {gets|get} a gradient of exactly zero"
 _MOSTLY = "{subject} {gets|get} only zeros on most steps"
@@ -60,7 +59,7 @@ class ZeroGrad(Check):
     ```
 
     ```python
-    class Mended(Net):
+    class Fixed(Net):
         def forward(self, x):
             features = self.encoder(x)
             return self.head(features + (features.round() - features).detach())
@@ -88,7 +87,7 @@ class ZeroGrad(Check):
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params = record.params
-        if not (params.absent.any() or params.zero_spell.any()):
+        if not (params.absent.any() or params.zero_run.any()):
             return
         excused = params.dropped | params.updated_externally | params.must_not_change | self.memory.settled
         if record.loss.fell_by(_CONVERGED):
@@ -121,10 +120,10 @@ class ZeroGrad(Check):
         if kind in ("gate", "zero_factor", "nothing_to_act_on"):
             return back
         # A stray value or rounding noise is no recovery.
-        return back & (params.zero_spell == 0) & ~(_is_faint(params) if kind == "always_flat" else too_small(params))
+        return back & (params.zero_run == 0) & ~(_is_faint(params) if kind == "always_flat" else too_small(params))
 
     def _coming_back(self, params: Params) -> Mask:
-        return (params.strays_in_a_row == 1) & (params.zero_spell > SHORT_FIT) & params.learning
+        return (params.nonzero_steps_in_a_row == 1) & (params.zero_run > SHORT_FIT) & params.learning
 
     def _unbroken(self, record: StepRecord, zero: Mask, judge: Callable[[Trace], Judge]) -> Iterator[Observation]:
         params = record.params
@@ -150,8 +149,8 @@ class ZeroGrad(Check):
     ) -> Iterator[Observation]:
         """Gradients that are zero on most steps. Masks, gates and rare experts do that too, and are left alone."""
         params = record.params
-        lasting = candidates & params.had_nonzero & (params.zero_spell >= SHORT_FIT)
-        chosen = lasting if record.untraceable else lasting & (params.strays > 0)
+        lasting = candidates & params.had_nonzero & (params.zero_run >= SHORT_FIT)
+        chosen = lasting if record.untraceable else lasting & (params.nonzero_steps > 0)
         if not chosen.any():
             return
         model_is_dead = params.share(lasting) > _MOST_OF_THE_MODEL and record.loss.near_start
@@ -165,13 +164,13 @@ class ZeroGrad(Check):
                 found = judge_streak(slot)
                 if found is None or found.confidence < Confidence.UNPROVEN:
                     return found and EXCUSED
-                # Where the strays are of ordinary size, another path brings a real gradient now and then.
+                # Where the nonzero_steps are of ordinary size, another path brings a real gradient now and then.
                 is_dead = found.cause.may_follow or (found.confidence is Confidence.PROVEN and faint[slot])
                 return Verdict(Confidence.UNPROVEN, found.cause) if is_dead else EXCUSED
 
             return verdict
 
-        streaks = Streaks(chosen, began=params.zero_spell_since, lasted=params.zero_spell, due=zero | record.final)
+        streaks = Streaks(chosen, began=params.zero_run_since, lasted=params.zero_run, due=zero | record.final)
         if record.trace:
             self._mostly_zero_verdicts.update(record, streaks, chosen & zero, judge_spell(record.trace))
         yield from self._mostly_zero_verdicts.observations(record, streaks, lambda slot: blind)
@@ -191,34 +190,34 @@ class ZeroGrad(Check):
                 return EXCUSED
             if (stop := zeros(backward).explain(slot)) is None:
                 return None
-            cause, had = causes.of_stop(stop, params.names), bool(params.had_nonzero[slot])
+            cause, had = causes.explain_zeros(stop, params.names), bool(params.had_nonzero[slot])
             if (
                 params.is_pruned[slot]
-                and stop.block in (Block.ZERO_FACTOR, Block.FLAT_HERE)
+                and stop.block in (ZeroReason.ZERO_FACTOR, ZeroReason.FLAT_HERE)
                 and not _is_activation(stop)
             ):
                 return EXCUSED  # all of it has been pruned, or all that the next layer still reads
-            if stop.block in (Block.GATE, Block.NOTHING_TO_ACT_ON):
+            if stop.block in (ZeroReason.GATE, ZeroReason.NOTHING_TO_ACT_ON):
                 return Verdict(Confidence.HARMLESS, cause)
-            if stop.block is not Block.ALWAYS_FLAT and satisfied(backward, stop):
+            if stop.block is not ZeroReason.ALWAYS_FLAT and satisfied(backward, stop):
                 return EXCUSED
-            if stop.block is Block.STUCK and had:  # it has learned its way to a bound
+            if stop.block is ZeroReason.STUCK and had:  # it has learned its way to a bound
                 return Verdict(Confidence.HARMLESS, cause)
-            if stop.block >= Block.CANCELS:
+            if stop.block >= ZeroReason.CANCELS:
                 return Verdict(Confidence.PROVEN, cause, proof_after(params, slot))
             if _is_activation(stop):
                 cause = replace(cause, may_follow=True)
-            if never_any_gradient and stop.block is Block.FLAT_HERE:  # nothing can move, so nothing will open it
+            if never_any_gradient and stop.block is ZeroReason.FLAT_HERE:  # nothing can move, so nothing will open it
                 return Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
             return Verdict(Confidence.UNPROVEN, cause)
 
         return judge
 
 
-def _is_activation(stop: Stop) -> bool:
+def _is_activation(stop: ZeroSource) -> bool:
     """Whether a function is flat at the values that it gets, with no mask involved."""
     has_gates = stop.op is not None and is_kind(stop.op.name, Kind.RECURRENT)
-    return stop.block is Block.FLAT_HERE and (stop.operand is not None or has_gates)
+    return stop.block is ZeroReason.FLAT_HERE and (stop.operand is not None or has_gates)
 
 
 def _unexplained(record: StepRecord) -> Cause:
@@ -226,7 +225,7 @@ def _unexplained(record: StepRecord) -> Cause:
 
 
 def _is_faint(params: Params) -> Mask:
-    """Against the largest gradient, as most may be noise."""
+    """Find the gradients that lie far below the largest. The median is no guide, as most may be noise."""
     largest = np.nan_to_num(params.log10_rms[params.learning], nan=-np.inf).max(initial=-np.inf)
     return params.log10_rms < largest - _ORDERS_OF_NOISE
 
@@ -237,7 +236,7 @@ def _with_its_reason(record: StepRecord, suspicion: Suspicion) -> Suspicion:
     if suspicion.confidence < Confidence.UNPROVEN:
         return suspicion
     if cause.may_follow:
-        reason = settings.of_saturation(record, slots, from_the_start=not params.had_nonzero[slots].any())
+        reason = settings.explain_saturation(record, slots, from_the_start=not params.had_nonzero[slots].any())
     else:
-        reason = settings.of_weight_decay(params, np.flatnonzero(params.learning))
+        reason = settings.explain_weight_decay(params, np.flatnonzero(params.learning))
     return replace(suspicion, cause=with_reason(cause, reason))

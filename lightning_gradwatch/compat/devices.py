@@ -30,7 +30,7 @@ class Devices:
 
 
 def module_of(device: torch.device) -> Any:
-    """None for a device without one, such as XLA."""
+    """Return torch's module for a device, or None for a device without one, such as XLA."""
     return getattr(torch, device.type, None)
 
 

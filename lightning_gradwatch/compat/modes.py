@@ -1,20 +1,60 @@
-"""torch's stack of function modes, and the two ways in which any mode changes what torch computes."""
+"""The private APIs of torch's function modes, dispatch modes and compiler."""
 
 from __future__ import annotations
 
 import dis
 import inspect
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch._dynamo import eval_frame
 from torch.jit._builtins import _register_builtin
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils._device import DeviceContext
 
 from .hooks import SharedPatch
+
+# Dynamo has no hook for this, but from torch 2.6 on every compiled callable asks this function before its guards run.
+_ASKED_ON_ENTRY = "_callback_from_stance"
+_listeners: dict[Callable[[], None], int] = {}
+
+
+def _on_entry(*args: Any) -> Any:
+    assert _patch
+    compiler = _patch.original(*args)
+    if compiler is not None:  # `torch.compiler.disable` asks too
+        for listener, thread in _listeners.copy().items():
+            if thread == threading.get_ident():
+                listener()
+    return compiler
+
+
+_patch = SharedPatch(eval_frame, _ASKED_ON_ENTRY, _on_entry) if hasattr(eval_frame, _ASKED_ON_ENTRY) else None
+
+
+def listen(holder: object, listener: Callable[[], None]) -> None:
+    _listeners[listener] = threading.get_ident()
+    if _patch:
+        _patch.hold(holder)
+
+
+def stop_listening(holder: object, listener: Callable[[], None]) -> None:
+    _listeners.pop(listener, None)
+    if _patch:
+        _patch.release(holder)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """While it lasts, compiled code runs uncompiled. Before torch 2.6, that holds only for what has not yet run."""
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return torch._dynamo.config.patch(disable=True)
+
 
 _DISPATCHER = handle_torch_function.__code__
 _INSISTS = "_len_torch_function_stack" in DeviceContext.__enter__.__code__.co_names  # from torch 2.5 on
@@ -24,7 +64,7 @@ class InvisibleMode(TorchFunctionMode):
     """A mode of this package. It must leave every result as it would be with no mode at all."""
 
     entered = False
-    """It has yet to leave. While torch runs a call or a backward pass it has lifted the mode off, and puts it back."""
+    """True until `leave_stack` succeeds. torch pops the mode during a call, so the stack cannot tell."""
 
     def enter_stack(self) -> None:
         """Go below other people's modes, each of which pops whatever is on top when it ends."""

@@ -10,9 +10,13 @@ always say so in place of what the others expect, and all then go on alone.
 
 from __future__ import annotations
 
+import hashlib
+import pickle
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,13 +24,107 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..core.arrays import Floats
-from ..core.notices import warn
-from .collectives import Collectives
-from .roll_call import RollCall
+from ..compat.devices import as_current
+from ..compat.distributed import add_up_in, default_store, gloo_group, prefixed
+from ..errors import warn
+from ..record.arrays import Floats
 from .topology import Replicas
 
 T = TypeVar("T")
+_MAX_RANKS_FOR_GLOO = 256
+"""Gloo connects every rank to every other, which takes long among more."""
+_TO_CONNECT, _TO_MEET = timedelta(seconds=20), timedelta(minutes=30)
+"""The second is how long Lightning lets a rank wait for the others."""
+_BRIEFLY = timedelta(seconds=10)
+"""After a backward pass that they made together, only the update lies between the ranks."""
+
+
+class Collectives:
+    """The numbers begin and end on the host. Sending them through NCCL would make it wait for the device twice.
+
+    So they go through gloo, in a group of their own that torch does not list, unless that cannot be connected.
+    """
+
+    def __init__(self, device: torch.device, store: Any, *, apart: bool) -> None:
+        """All ranks make it together. `apart` keeps the sums off the run's own group, where they could meet DDP's."""
+        self._device = torch.device("cpu") if dist.get_backend() == "gloo" else device
+        self._group: Any = None
+        if apart:
+            self._group = gloo_group(store, _BRIEFLY)
+            if self._group is None:
+                raise RuntimeError("the ranks could not connect")
+        elif dist.get_backend() != "gloo" and dist.get_world_size() <= _MAX_RANKS_FOR_GLOO:
+            self.all_reduce_sum(np.zeros(1))  # the time to connect must not go by in waiting for a slow rank
+            group = gloo_group(store, _TO_CONNECT)
+            self._group = None if self.all_reduce_sum(np.array([group is None], np.float64))[0] else group
+
+    def all_reduce_sum(self, values: Floats, *, patient: bool = True) -> Floats:
+        tensor = torch.from_numpy(values.copy())
+        if self._group:
+            add_up_in(self._group, tensor, _TO_MEET if patient else _BRIEFLY)
+        else:
+            dist.all_reduce(tensor := tensor.to(self._device))
+        return tensor.numpy(force=True)
+
+    def gather(self, item: T) -> list[T]:
+        items: list[Any] = [None] * dist.get_world_size()
+        with as_current(self._device):  # NCCL uses the current device, which a plain loop may not have set
+            dist.all_gather_object(items, item)
+        return items
+
+
+_ROUND = "gradwatch/round"
+
+
+class RollCall:
+    """Finds out which ranks have a watcher. A rank that has none would never join a collective that asked."""
+
+    def __init__(self) -> None:
+        self._store, self._size = default_store(), dist.get_world_size()
+        self._round = int(self._store.compare_set(_ROUND, "", "0"))
+        self._store.add(self._key(f"rank/{dist.get_rank()}"), 1)
+
+    def close(self) -> list[int]:
+        """How many watchers each rank has. The first rank to ask fixes the answer, so all get the same one."""
+        verdict = self._key("verdict")
+        if not self._store.add(self._key("closed"), 0):
+            counts = [self._store.add(self._key(f"rank/{rank}"), 0) for rank in range(self._size)]
+            self._store.compare_set(verdict, "", ",".join(map(str, counts)))
+            self._store.compare_set(_ROUND, str(self._round), str(self._round + 1))
+            self._store.add(self._key("closed"), 1)
+        return list(map(int, self._store.get(verdict).split(b",")))
+
+    def own_store(self) -> Any:
+        """A corner of the store that no other run of a watcher uses."""
+        return prefixed(self._store, self._key("group"))
+
+    def mark(self, event: str) -> bool:
+        """Note that something has happened. Returns whether this rank is the first to say so."""
+        return self._store.add(self._event(event), 1) == 1
+
+    def wait_for(self, event: str, seconds: float) -> bool:
+        """Returns whether it has happened."""
+        deadline = time.monotonic() + seconds
+        while not self._store.add(self._event(event), 0) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return bool(self._store.add(self._event(event), 0))
+
+    def share(self, topic: str, item: Any, seconds: float) -> list[Any]:
+        """Post an item, and return those of all ranks. That of a rank which has not posted in time is None."""
+        self._store.set(self._event(f"{topic}/{dist.get_rank()}/item"), pickle.dumps(item))  # type: ignore[arg-type]
+        self.mark(f"{topic}/{dist.get_rank()}")
+        deadline, items = time.monotonic() + seconds, []
+        for rank in range(self._size):
+            posted = self.wait_for(f"{topic}/{rank}", deadline - time.monotonic())
+            items.append(pickle.loads(self._store.get(self._event(f"{topic}/{rank}/item"))) if posted else None)
+        return items
+
+    def _event(self, event: str) -> str:
+        return self._key(hashlib.sha256(event.encode(errors="replace")).hexdigest())
+
+    def _key(self, name: str) -> str:
+        return f"gradwatch/{self._round}/{name}"
+
 
 _OPENING_STEPS = 3
 """The ranks sync on each of the first steps, where wiring faults show, and later only at the agreed interval."""

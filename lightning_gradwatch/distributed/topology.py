@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..compat.ddp import allows_uneven_inputs, keeps_gradient_state, reduction_is_unfinished
-from ..compat.shards import Shards, shards_of
+from ..compat.distributed import Shards, allows_uneven_inputs, keeps_gradient_state, reduction_is_unfinished, shards_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Replicas:
 
 @dataclass(frozen=True)
 class Topology:
-    """At most one of the three is set."""
+    """How the ranks share a model. At most one of the three fields is set."""
 
     replicas: Replicas | None = None
     shards: Shards | None = None

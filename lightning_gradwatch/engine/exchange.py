@@ -11,14 +11,14 @@ from typing import TypeVar
 import numpy as np
 from torch.optim import Optimizer
 
-from ..core.boundary import WHOLE, Boundary
-from ..core.record import Checksums, RankMismatches, StepRecord
 from ..distributed.ranks import Agreement
+from ..errors import WHOLE, Boundary
 from ..findings import Finding
+from ..ledger.entry import Entry, State
+from ..ledger.ledger import Ledger
+from ..ledger.planner import Planner
 from ..observe.state import CurrentStep, LiveModel
-from .entry import Entry, State
-from .ledger import Ledger
-from .planner import Planner
+from ..record.step import Checksums, RankMismatches, StepRecord
 
 T = TypeVar("T")
 _PART = "sharing with the other ranks"

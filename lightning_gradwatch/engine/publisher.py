@@ -8,26 +8,122 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
-from ..core.boundary import Boundary
-from ..core.cost import Cost
-from ..core.facts import Fact, Job
-from ..core.notices import warn
-from ..core.timeline import MOST_OPTIMIZERS
+from ..compat.modules import raw_optimizer
+from ..errors import Boundary, warn
 from ..findings import Severity, without_password, worst_first
-from ..observe.recipe import describe_optimizers, shapes_of
+from ..ledger.entry import State
+from ..ledger.ledger import Ledger
+from ..observe.optimizer_history import OptimizerHistory
+from ..observe.optimizers import OptimizerRegistry
 from ..observe.state import LiveModel, Measurements
-from ..outputs import picture
-from ..outputs.delivery import Delivery
+from ..outputs import plots
 from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics, optimizer_key
-from ..outputs.sink import Sink
-from ..outputs.status import Status
-from .entry import State
-from .history import HistoryKeeper
-from .ledger import Ledger
+from ..outputs.sink import Delivery, Sink
+from ..outputs.status import Cost, Status
+from ..record.facts import Fact, Job
+from ..record.history import MAX_OPTIMIZERS, GradState, Timeline
+from ..record.step import StepRecord
+
+_MAX_GROUPS, _MAX_VALUES, _LONGEST_TEXT = 64, 4, 80
+
+
+def describe_optimizers(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": type(raw_optimizer(optimizer)).__name__,
+            "groups": [_settings(optimizer, group) for group in optimizer.param_groups[:_MAX_GROUPS]],
+        }
+        for optimizer in optimizers[:MAX_OPTIMIZERS]
+    ]
+
+
+def shapes_of(live: LiveModel) -> list[list[int]]:
+    """Return each slot's shape.
+
+    A sharded parameter has only its size, as its shape here may be that of a flat shard.
+    """
+    present = (live.params.exists | live.params.unreadable).tolist()
+    return [
+        [] if tensor is None or not exists else list(tensor.shape) if live.source.is_local else [size]
+        for tensor, exists, size in zip(live.registry.tensors, present, live.params.size.tolist(), strict=True)
+    ]
+
+
+def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that the optimizer was built with, without any state.
+
+    `lr` is the rate before any schedule.
+    """
+    given = {"lr": None} | {name: group.get(name) for name in getattr(optimizer, "defaults", ())}
+    given["lr"] = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+    return {str(name): plain for name, value in given.items() if (plain := _plain(value)) is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return list(map(_plain, value[:_MAX_VALUES]))
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value) if math.isfinite(value) else str(value)
+    return value[:_LONGEST_TEXT] if isinstance(value, str) else None
+
+
+class HistoryKeeper:
+    """An ordinary step only appends a row to its optimizer's history. This takes those rows in bulk."""
+
+    def __init__(self, optimizers: OptimizerRegistry, timeline: Timeline, epoch: EpochSummary | None) -> None:
+        self._optimizers = optimizers
+        self._timeline = timeline
+        self._epoch = epoch
+        self.last_norm: float | None = None
+        self.latest_norms: dict[str, float] = {}
+        """Each optimizer's latest norm by its label, if there are several. The publisher clears this."""
+
+    def labels(self) -> list[str]:
+        """Return a label for each optimizer, such as `1_Adam`."""
+        return [f"{position}_{reader.history.name}" for position, reader in enumerate(self._optimizers.readers)]
+
+    def note(self, record: StepRecord) -> None:
+        if record.nonfinite:
+            self._timeline.params.mark([record.step], np.flatnonzero(record.nonfinite.params), GradState.NONFINITE)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        readers = self._optimizers.readers
+        if latest := [reader.history.unlogged[-1][1] for reader in readers if reader.history.unlogged]:
+            self.last_norm = math.hypot(*latest)
+            for label, reader in zip(self.labels(), readers, strict=True):
+                if reader.history.unlogged:
+                    self._take(label, reader.history, has_others=len(readers) > 1)
+
+    def _take(self, label: str, history: OptimizerHistory, *, has_others: bool) -> None:
+        timeline, rows, history.unlogged = self._timeline, history.unlogged, []
+        if self._epoch:
+            self._epoch.add([norm for _, norm, _ in rows])
+        for step, norm, _ in rows:
+            timeline.norms.add(step, norm)
+        if history.weights_nonfinite:  # such steps make no record
+            lost = [step for step, norm, _ in rows if not math.isfinite(norm)]
+            timeline.params.mark(lost, history.slots[~history.params.is_none[history.slots]], GradState.NONFINITE)
+        if label in timeline.rates or len(timeline.rates) < MAX_OPTIMIZERS:
+            rates = timeline.rates[label]
+            for step, _, rate in rows:
+                rates.add(step, rate)
+            for step, norm, _ in rows if has_others else ():
+                timeline.norms_by_optimizer[label].add(step, norm)
+                self.latest_norms[label] = norm
+
 
 _DESCRIBING = "describing the setup"
 _SECONDS_BETWEEN_PICTURES = 600.0
@@ -95,8 +191,8 @@ class Publisher:
         self._send_findings(status)
         self._delivery.pictures(status)
         self._delivery.finish(status)
-        if self._draws and self._options.verbose and not picture.can_draw():
-            warn(f"GradWatch: {picture.HINT}")
+        if self._draws and self._options.verbose and not plots.can_draw():
+            warn(f"GradWatch: {plots.HINT}")
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
         step = status.step
@@ -142,7 +238,7 @@ class Publisher:
         }
 
     def _all_keys(self) -> list[str]:
-        labels = self.history.labels()[:MOST_OPTIMIZERS]
+        labels = self.history.labels()[:MAX_OPTIMIZERS]
         by_optimizer = map(optimizer_key, labels if len(labels) > 1 else ())
         return [*self._statistics.keys(), *by_optimizer, *EPOCH_KEYS] if self._statistics else []
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from ..core.naming import fingerprint
 from ..findings import Location
+from ..naming import text_digest
 
 _PROSE = ("message", "cause", "help", "text", "behind")
 _FOLDERS = re.compile(r"(?<![\w.)\]/])(?:\w+://|[A-Za-z]:\\|\\\\|/)(?=\S)(?:[^/\\\n;`]*[/\\])+")
@@ -22,7 +22,7 @@ def redacted(state: Any, key: str = "") -> Any:
     """A copy in which each location has a relative path and a digest of its line, and no text has a folder."""
     if _is_location(state):
         path = Location(state["path"], 0).short.removesuffix(":0")
-        digest = state.get("digest") or fingerprint(state["source"])
+        digest = state.get("digest") or text_digest(state["source"])
         return {
             **state,
             "path": os.path.basename(path) if os.path.isabs(path) else path,
@@ -57,6 +57,6 @@ def _find_line(path: str, digest: str) -> dict[str, str]:
         if isinstance(file, str) and (os.sep + file).endswith(os.sep + path):
             linecache.checkcache(file)
             for source in map(str.strip, linecache.getlines(file)):
-                if fingerprint(source) == digest:
+                if text_digest(source) == digest:
                     return {"path": file, "source": source}
     return {}

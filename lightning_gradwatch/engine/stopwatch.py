@@ -7,16 +7,16 @@ import time
 from enum import Enum, auto
 
 from ..compat.devices import Devices
-from ..core.cost import Cost
-from ..core.plan import Plan
+from ..ledger.planner import Planner
 from ..options.schema import Options
-from .planner import Planner
+from ..outputs.status import Cost
+from ..record.facts import Plan
 
 _WARM_UP = 3
 """The opening steps are audited or traced, and torch is still allocating and compiling."""
-_ORDINARY_STEPS, _FEWEST_STEPS = 7, 3
+_ORDINARY_STEPS, _MIN_STEPS = 7, 3
 _LOGGING_STEPS = (2, 3)
-"""Of those after the warm-up, the ones that are timed."""
+"""These logging steps after the warm-up are timed."""
 
 
 class _Kind(Enum):
@@ -34,7 +34,7 @@ class Stopwatch:
         self.running = False
         """The current step is timed."""
         self.wants_ordinary_step = True
-        """It must hear of the next step, even if that is an ordinary one."""
+        """The stopwatch must be told of the next step, even if that is an ordinary one."""
         self._options, self._planner, self._devices = options, planner, devices
         self._step, self._logging_steps = first_step + _WARM_UP - 1, 0
         self._kind, self._inside = _Kind.ORDINARY, False
@@ -77,7 +77,7 @@ class Stopwatch:
         self._last_ended, self.wants_ordinary_step = None if ends_epoch else now, True
 
     def cost(self) -> Cost | None:
-        if len(self._other_times) < _FEWEST_STEPS:
+        if len(self._other_times) < _MIN_STEPS:
             return None
         found = {kind: 1e3 * statistics.median(times) for kind, times in self._own_times.items() if times}
         interval, ordinary = self._planner.interval, found.get(_Kind.ORDINARY, 0.0)
@@ -97,7 +97,7 @@ class Stopwatch:
             return None
         if plan.log:
             last_chance = ends_fit and not self._own_times[_Kind.LOGGING]
-            too_few = self._logging_steps > 1 and len(self._other_times) < _FEWEST_STEPS
+            too_few = self._logging_steps > 1 and len(self._other_times) < _MIN_STEPS
             return _Kind.LOGGING if self._logging_steps in _LOGGING_STEPS or last_chance or too_few else None
         if plan.anchor:
             is_due = (step + 2) % self._planner.interval == 0 and self._logging_steps + 1 in _LOGGING_STEPS

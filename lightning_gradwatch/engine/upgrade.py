@@ -7,11 +7,19 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from ..core.naming import fingerprint
-from ..measure.signatures import signature
-from .confirmation import subject_digest
+from ..ledger.confirmation import subject_digest
+from ..measure.fingerprints import signature
+from ..naming import text_digest
 
 FORMAT = 2
+RENAMED_COLUMNS = {
+    "level": "log10_rms",
+    "zero_spell": "zero_run",
+    "zero_spell_since": "zero_run_since",
+    "strays": "nonzero_steps",
+    "resting_since": "lr_zero_since",
+    "owed_since": "unstepped_since",
+}
 _COUNTERS = {
     "stale_grad": ("steps", "piled"),
     "wrong_mode": ("audits", "eval"),
@@ -36,7 +44,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     if signatures := state.get("signatures"):
         signatures["tensors"] = {name: signature(*sampled) for name, sampled in signatures["tensors"].items()}
     state["memory"] = {check: _upgrade_memory(check, kept) for check, kept in state.get("memory", {}).items()}
-    state["history"]["log10_rms"] = state["history"].pop("level")
+    state["history"] = {RENAMED_COLUMNS.get(name, name): values for name, values in state["history"].items()}
     tiny_since = dict(zip(state["names"], state["history"].pop("tiny_since"), strict=True))
     state["memory"].setdefault("vanishing_grad", {"columns": {}})["columns"]["tiny_since"] = [-1, tiny_since]
     return state
@@ -58,7 +66,7 @@ def _upgrade_memory(check: str, stored: Mapping[str, Any]) -> dict[str, Any]:
         elif topic in ("explosion", "scheduler"):
             history[subject] = {"first_step": seen["first"], **seen["details"]}
         elif topic == "output":
-            history[fingerprint(subject)] = seen["details"]
+            history[text_digest(subject)] = seen["details"]
         elif topic == "write" and check == "unexpected_change":
             for column, fill, value in (
                 ("writes", 0, seen["count"]),

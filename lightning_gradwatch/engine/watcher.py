@@ -16,26 +16,23 @@ from torch.optim import Optimizer
 
 from ..checks import build_checks, checks_of
 from ..compat import hooks
-from ..core.boundary import INTERNAL_ERROR, WHOLE, Boundary
-from ..core.facts import Fact
-from ..core.params import Params
-from ..core.plan import ORDINARY, SKIPPED
-from ..core.record import MOST_DROPPED, Outcome, RankMismatches, StepRecord
 from ..distributed.ranks import NotMeasured
+from ..errors import INTERNAL_ERROR, WHOLE, Boundary
 from ..findings import STRICT_STOP, Finding, GradWatchError, printable
+from ..ledger.entry import Entry
+from ..ledger.ledger import CheckRunner, Ledger
+from ..ledger.planner import Planner
+from ..nonfinite.capture import FailingSteps
 from ..observe.observer import Observer
-from ..observe.run import Run
-from ..observe.skipping import why_it_cannot_skip
+from ..observe.run import Run, why_it_cannot_skip
 from ..observe.state import CurrentStep, Feedback, LiveModel, Measurements
 from ..options.schema import Options
 from ..outputs.sink import Sink
-from .checking import CheckRunner
-from .entry import Entry
+from ..record.facts import ORDINARY, SKIPPED, Fact
+from ..record.params import Params
+from ..record.step import MAX_DROPPED, Outcome, RankMismatches, StepRecord
 from .exchange import Exchange, RankExchange
-from .failing_step import FailingSteps
-from .ignore import unmatched
-from .ledger import Ledger
-from .planner import Planner
+from .options import unmatched
 from .publisher import Publisher
 from .stopwatch import Stopwatch
 
@@ -48,7 +45,7 @@ class _Life(Enum):
 
     WATCHING = auto()
     BROKEN = auto()
-    """It measures nothing more, but still syncs with the other ranks and reports."""
+    """The watcher measures nothing more, but still syncs with the other ranks and reports."""
     FINISHED = auto()
 
 
@@ -322,7 +319,7 @@ class Watcher:
             own = next((e for e in reversed(self.ledger.entries[known:]) if e.finding.check != INTERNAL_ERROR), None)
             self._boundary.run(_FOLLOWING_UP, self._failing_steps.follow_up, event, own, is_everywhere)
         self._boundary.run(_LOGGING, self.publisher.history.note, record)
-        if event and event.outcome is Outcome.DROPPED and event.skipped >= MOST_DROPPED:
+        if event and event.outcome is Outcome.DROPPED and event.skipped >= MAX_DROPPED:
             if is_everywhere:
                 self.exchange.mark_as_shared()
             reason = f"{event.skipped} steps in a row had a non-finite gradient, so skipping cannot help"

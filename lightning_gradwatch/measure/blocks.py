@@ -13,7 +13,7 @@ from torch import Tensor
 
 _CPU_BLOCK = 1 << 17  # stays in cache, so further passes over a block are nearly free
 _DEVICE_BLOCK = 1 << 22  # few kernel launches
-_FEWEST_ROWS = 4
+_MIN_ROWS = 4
 """Stacking copies the tensors, which pays only if it saves several calls."""
 
 
@@ -63,7 +63,7 @@ def blocks(tensors: Sequence[Tensor | None], *, uncut: bool = False) -> Iterator
         if size == 0:
             continue
         rows = block_size(members[0][1]) // size
-        if rows < _FEWEST_ROWS or len(members) == 1:
+        if rows < _MIN_ROWS or len(members) == 1:
             for position, values in members:
                 if (rows > 0 or (uncut and values.element_size() >= 4)) and values.is_contiguous():
                     yield [position], values.view(1, -1)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.arrays import Floats, Ints
+from ..record.arrays import Floats, Ints
 from .blocks import at_least_float32, blocks
 from .transfer import to_host
 
@@ -25,7 +25,7 @@ class Histogram:
 
     edges: Floats
     counts: Ints
-    """Of the finite values."""
+    """The counts are those of the finite values."""
     nonfinite: int
     total: float
     squares: float

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import foreach_norm
-from ..core.arrays import NO_GRAD, Floats
+from ..record.arrays import NO_GRAD, Floats
 from .blocks import at_least_float32, block_size, blocks, stored_values
 from .transfer import Array, Reading
 

@@ -66,7 +66,7 @@ def measurable(grad: Tensor | None) -> Tensor | None:
 
 
 def kind_of(tensor: Tensor) -> str:
-    """Of a tensor that cannot be measured, or whose gradient cannot: the class or dtype that is in the way."""
+    """Name the class or dtype that keeps a tensor or its gradient from being measured."""
     odd = tensor.grad if is_measurable(tensor) and tensor.grad is not None else tensor
     return str(odd.dtype).removeprefix("torch.") if type(odd) in PLAIN_TYPES else type(odd).__name__
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.arrays import Floats
-from ..core.statistics import LARGEST, SQUARES
+from ..record.arrays import Floats
+from ..record.stats import LARGEST, SQUARES
 from .blocks import at_least_float32, block_size, blocks
 from .transfer import Array, Reading
 

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-_MOST_VALUES = 4096
+_MAX_VALUES = 4096
 _SCALARS = (type(None), bool, int, float, str)
 _NOT_ENTERED = (Tensor, np.ndarray, nn.Module, Optimizer, ModuleType, type)
 
@@ -34,7 +34,7 @@ def walk(root: Any, path: str = "", *, depth: int = 8, seen: set[int] | None = N
             if (children := _children(where, value)) is None:
                 yield where, value
             elif levels_left:
-                room = max(0, _MOST_VALUES - len(waiting))
+                room = max(0, _MAX_VALUES - len(waiting))
                 waiting += [(name, child, levels_left - 1) for name, child in islice(children, room)]
 
 

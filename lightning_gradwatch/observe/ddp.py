@@ -6,9 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from ..core.arrays import Mask
-from ..core.fingerprints import Fingerprints
-from ..core.record import Checksums
+from ..record.arrays import Mask
+from ..record.step import Checksums, Fingerprints
 from .state import LiveModel
 
 

@@ -9,16 +9,15 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core.arrays import Floats, Mask
-from ..core.changes import GradEvents
-from ..core.facts import Hidden
-from ..core.naming import listing
-from ..core.record import NonFinite, Outcome
-from ..core.suspicion import Need
+from ..measure.losses import loss_value
 from ..measure.readable import kind_of
-from .grad_reader import UNDERFLOWS, GradReader, Phase
-from .losses import loss_value
+from ..naming import listing
+from ..record.arrays import Floats, Mask
+from ..record.facts import Hidden
+from ..record.step import GradEvents, NonFinite, Outcome
+from ..record.suspicion import Need
 from .optimizer_history import mark_dropped
+from .optimizers import UNDERFLOWS, GradReader, Phase
 from .state import CurrentStep, Feedback, LiveModel, Measurements
 
 _OVERFLOWS = 1e19
@@ -70,12 +69,12 @@ class Gradients:
             params.had_nonfinite_cleaned[cleaned] = True
         requires_grad = np.array([tensor.requires_grad for tensor in reader.tensors], bool)
         self._live.registry.note_trainable(slots, requires_grad | (used > 0))
-        came_back, resting = slots[(params.absent[slots] > 0) & (used > 0)], (params.resting_since >= 0).sum()
+        came_back, resting = slots[(params.absent[slots] > 0) & (used > 0)], (params.lr_zero_since >= 0).sum()
         reader.note_settings()
         history.add(self._step.number, used, None if self._live.run.scaler else self._step.loss)
         mark_dropped(params, slots[(seen > UNDERFLOWS) & (used <= 0)])
         recovers = history.weights_nonfinite or (len(came_back) > 0 and bool(self._feedback.flagged()[came_back].any()))
-        self._step.worth_judging |= recovers or resting != (params.resting_since >= 0).sum() or history.idle == 1
+        self._step.worth_judging |= recovers or resting != (params.lr_zero_since >= 0).sum() or history.idle == 1
         history.weights_nonfinite = False
         return used
 
@@ -133,8 +132,8 @@ class Gradients:
         if len(slots := np.flatnonzero(params.exists & params.trainable & unstepped)):
             tensors: list[Any] = [self._live.registry.tensors[slot] for slot in slots.tolist()]
             fed[slots] = ~(self._live.source.grad_norms(tensors) <= 0)
-        params.owed_since[(events.received if events else fed) & (params.owed_since < 0)] = self._step.number
-        params.owed_since[params.last_step >= 0] = -1
+        params.unstepped_since[(events.received if events else fed) & (params.unstepped_since < 0)] = self._step.number
+        params.unstepped_since[params.last_step >= 0] = -1
         return fed & ~params.optimized
 
     def hidden(self) -> list[Hidden]:
@@ -156,7 +155,8 @@ class Gradients:
         return Hidden("unreadable", reason, "nothing to do: the rest of the model is checked as usual")
 
     def _announced_loss(self) -> dict[int, float]:
-        """For a loop that does not hand its losses over: the first that went into `backward` on this step."""
+        """Return the first loss that went into `backward` on this step, for a loop that does not hand its losses
+        over."""
         scale = self._live.run.scaler.get_scale() if self._live.run.scaler else 1.0
         if self._step.audited_loss is None or not scale:
             return {}

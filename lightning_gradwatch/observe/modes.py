@@ -11,19 +11,19 @@ from torch import nn
 
 from ..analysis.operations import Kind, drops_values, is_kind
 from ..compat.modules import buffers_of, unwrapped
-from ..core.arrays import Floats
-from ..core.setup import EvalPart, TrainModeCall
-from ..core.suspicion import Need
-from ..core.trace import Op, Operand
+from ..record.arrays import Floats
+from ..record.setup import EvalPart, TrainModeCall
+from ..record.suspicion import Need
+from ..record.trace import Op, Operand
+from ..trace.frames import calls_at
 from ..trace.recorder import Subject
-from ..trace.sources import calls_at
 from ..trace.tracer import Tracer
-from .grad_reader import GradReader
+from .optimizers import GradReader
 from .state import CurrentStep, Feedback, LiveModel
 
 is_training = attrgetter("training")
-_MOST_SENTINELS = 6
-_MOST_SWITCHES = 16
+_MAX_SENTINELS = 6
+_MAX_SWITCHES = 16
 """A loop that switches modes all the time gets no more audits for it."""
 _REPEATED_PASSES = 3
 """A validation step that calls every layer this often is sampling, as Monte Carlo dropout does."""
@@ -48,13 +48,13 @@ class Modes:
         model = self._live.run.model
         sensitive = [module for module in model.modules() if _depends_on_mode(module)]
         self._sensitive = weakref.WeakValueDictionary(enumerate(sensitive))
-        self._sampled = list(map(weakref.ref, [model, *sensitive[:: max(1, len(sensitive) // _MOST_SENTINELS)]]))
+        self._sampled = list(map(weakref.ref, [model, *sensitive[:: max(1, len(sensitive) // _MAX_SENTINELS)]]))
         self._flags = self._read_flags()
 
     def look_for_a_switch(self) -> None:
         if (flags := self._read_flags()) != self._flags:
             self._flags, self._switches = flags, self._switches + 1
-            if self._switches <= _MOST_SWITCHES:
+            if self._switches <= _MAX_SWITCHES:
                 self._feedback.request(Need.AUDIT, self._step.number + 1)
 
     def _read_flags(self) -> list[bool]:

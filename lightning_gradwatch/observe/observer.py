@@ -10,34 +10,32 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..compat.autograd import inside_backward
 from ..compat.modules import unscales_in_its_step
-from ..core.arrays import Floats, Mask
-from ..core.facts import HIDDEN_BY_SHARDING, Fact, Hidden
-from ..core.plan import Plan
-from ..core.record import Checksums, NonFinite, StepRecord
-from ..core.setup import Schedule
-from ..core.suspicion import Need
+from ..compat.tensors import inside_backward
 from ..distributed.ranks import NotMeasured
 from ..measure.transfer import fetch
+from ..record.arrays import Floats, Mask
+from ..record.facts import HIDDEN_BY_SHARDING, Fact, Hidden, Plan
+from ..record.setup import Schedule
+from ..record.step import Checksums, NonFinite, StepRecord
+from ..record.suspicion import Need
 from ..trace.graph import leaves, outline
 from . import ddp
-from .attributes import hidden_in
-from .grad_events import GradEventsCollector
-from .grad_reader import GradReader, Phase
+from .dead_units import IdleUnitsCollector
 from .gradients import Gradients
-from .idle_units import IdleUnitsCollector
+from .lifetimes import GradEventsCollector
 from .modes import Modes
+from .optimizers import GradReader, Phase
 from .resume import Resume
 from .state import CurrentStep, Feedback, LiveModel, Measurements
 from .statistics import StatsCollector
 from .structure import Structure
 from .tracing import Tracing
-from .unregistered import UnregisteredSearch
-from .weight_changes import WeightChangesCollector
+from .unregistered import UnregisteredSearch, hidden_in
+from .weights import WeightChangesCollector
 
 _EXPLAINING = "explaining a non-finite gradient"
-_MOST_OUTLINES, _OUTLINE_INTERVAL = 8, 3
+_MAX_OUTLINES, _OUTLINE_INTERVAL = 8, 3
 """How many shapes of the loss earn a trace, and the steps between two looks at its shape."""
 
 
@@ -416,7 +414,7 @@ class Observer:
         return reader
 
     def _follow_the_loss(self, loss: Tensor) -> None:
-        if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MOST_OUTLINES:
+        if (shape := outline(loss)) not in self._outlines and len(self._outlines) < _MAX_OUTLINES:
             self._outlines.add(shape)
             if not self._step.plan.trace:  # a term has been added
                 self._feedback.request(Need.TRACE, self._step.number + 1)

@@ -8,15 +8,15 @@ from collections import deque
 
 import numpy as np
 
-from ..core.arrays import NO_GRAD, Floats, Ints, Mask
-from ..core.param_history import GRADIENT, ParamHistory, State
-from ..core.params import Params
-from ..core.record import GROWTH, SPIKE, NormSpike, OptimizerSummary
-from ..core.statistics import rms
-from ..core.suspicion import A_FEW_STEPS
-from .losses import loss_value
+from ..measure.losses import loss_value
+from ..record.arrays import NO_GRAD, Floats, Ints, Mask
+from ..record.history import GRADIENT, GradState, ParamHistory
+from ..record.params import Params
+from ..record.stats import rms
+from ..record.step import GROWTH, SPIKE, NormSpike, OptimizerSummary
+from ..record.suspicion import A_FEW_STEPS
 
-_MOST_ROWS = 64
+_MAX_ROWS = 64
 """Ordinary steps that wait to be folded in. More would save no time, and take memory."""
 _SMOOTHING = 0.9
 """The level of a gradient follows its last ten steps or so."""
@@ -33,7 +33,7 @@ class OptimizerHistory:
         self.params, self._sizes, self.key, self.name = params, sizes, key, name
         self.slots: Ints = np.zeros(0, np.int64)
         self.holds_others = False
-        """It also holds trainable tensors that are not the model's, or cannot be read."""
+        """The optimizer also holds trainable tensors that are not the model's, or cannot be read."""
         self.steps = 0
         self.last_step = -1
         self.alarm_at = math.inf
@@ -77,7 +77,7 @@ class OptimizerHistory:
         self.unlogged.append((step, total, self.rate))
         self.steps += 1
         self.last_step = step
-        if len(self._rows) >= _MOST_ROWS:
+        if len(self._rows) >= _MAX_ROWS:
             self.fold()
 
     def add(self, step: int, norms: Floats, loss: object) -> None:
@@ -126,7 +126,9 @@ class OptimizerHistory:
         params.first[slots] = np.where(np.isnan(earlier), levels, params.first[slots])
 
         if len(slots) < len(self.slots):
-            states = np.where(trainable, np.where(self._pattern == 0, State.ZERO, State.NONE), State.UNTRAINED)
+            states = np.where(
+                trainable, np.where(self._pattern == 0, GradState.ZERO, GradState.NONE), GradState.UNTRAINED
+            )
             self._sizes.mark(steps, self.slots[~fed], states[~fed])
 
         slots = self.slots[~fed & trainable]
@@ -142,18 +144,18 @@ class OptimizerHistory:
     def _follow_spells(self, zero: Ints, fed: Ints, steps: list[int]) -> None:
         """A spell of zeros ends once the gradient is there for a few steps in a row, or for most of the spell."""
         params, count = self.params, len(steps)
-        if not len(zero) and not params.zero_spell.any():
+        if not len(zero) and not params.zero_run.any():
             return
-        starting, fed = zero[params.zero_spell[zero] == 0], fed[params.zero_spell[fed] > 0]
-        params.zero_spell_since[starting], params.strays[starting] = steps[0], 0
-        params.strays_in_a_row[zero] = 0
-        params.strays_in_a_row[fed] += count
-        params.strays[fed] += count
-        length = params.zero_spell + count
-        goes_on = (params.strays_in_a_row < A_FEW_STEPS) & (2 * params.strays <= length)
-        params.zero_spell[self.slots] = 0
+        starting, fed = zero[params.zero_run[zero] == 0], fed[params.zero_run[fed] > 0]
+        params.zero_run_since[starting], params.nonzero_steps[starting] = steps[0], 0
+        params.nonzero_steps_in_a_row[zero] = 0
+        params.nonzero_steps_in_a_row[fed] += count
+        params.nonzero_steps[fed] += count
+        length = params.zero_run + count
+        goes_on = (params.nonzero_steps_in_a_row < A_FEW_STEPS) & (2 * params.nonzero_steps <= length)
+        params.zero_run[self.slots] = 0
         lasting = np.concatenate([zero, fed[goes_on[fed]]])
-        params.zero_spell[lasting] = length[lasting]
+        params.zero_run[lasting] = length[lasting]
 
     def _climb(self, step: int, total: float, loss: object) -> None:
         spike = total > SPIKE * self.peak > 0

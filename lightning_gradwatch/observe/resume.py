@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..compat.modules import buffers_of, is_saved, parameters_of, unwrapped
-from ..core.setup import ResumeMismatches
+from ..measure.fingerprints import Signature, are_alike, signatures
 from ..measure.readable import is_ordinary
-from ..measure.signatures import Signature, are_alike, signatures
+from ..record.setup import ResumeMismatches
 from ..trace.tracer import Tracer
 from .state import CurrentStep, LiveModel
 
@@ -26,9 +26,9 @@ class Loaded:
 
     tensors: dict[str, Signature]
     optimizers: list[tuple[int, float]]
-    """For each, the parameters that have a state, and the highest learning rate."""
+    """Each optimizer's number of parameters that have a state, and its highest learning rate."""
     positions: list[int]
-    """Of the schedulers."""
+    """The position of each scheduler."""
 
 
 def digest(checkpoint: Mapping[str, Any]) -> Loaded:
@@ -55,7 +55,7 @@ class Resume:
         self._found: ResumeMismatches | None = None
 
     def signatures(self) -> dict[str, Any]:
-        """For the checkpoint."""
+        """Return what the checkpoint keeps for the comparison."""
         now, buffers = signatures(self._tensors(saved=False)), dict(self._live.run.model.named_buffers())
         read = set(map(unwrapped, buffers)) if self._read is None else self._read
         constant = {name: now[name] for name in read & now.keys() if now[name] == self._constants.get(name)}
@@ -111,7 +111,10 @@ class Resume:
         return None
 
     def _tensors(self, *, saved: bool) -> dict[str, Tensor]:
-        """Those that `state_dict` holds, or the others. Counters are left out, as validation may move them."""
+        """Return the tensors that `state_dict` holds, or the others.
+
+        Counters are left out, as validation may move them.
+        """
         found: dict[str, Tensor] = {}
         for path, module in self._live.run.model.named_modules():
             buffers = {name: value for name, value in buffers_of(module).items() if is_saved(module, name) == saved}

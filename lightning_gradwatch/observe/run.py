@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
-from ..compat.shards import Shards
-from ..core.record import BatchFacts
-from ..core.setup import Schedule
-from ..core.trace import Trace
+from ..compat.distributed import Shards
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Replicas
+from ..record.setup import Schedule
+from ..record.step import BatchFacts
+from ..record.trace import Trace
 from ..trace.recorder import Subject
 
 
@@ -46,7 +46,7 @@ class Batches(Protocol):
     """The batches of the current step, as the loop has kept them."""
 
     def facts(self) -> BatchFacts | None:
-        """Of the one that is most likely at fault."""
+        """Describe the batch that is most likely at fault."""
 
     def for_capture(self) -> dict[str, Any]:
         """The batches, the position and the precision, as `outputs/capture_file.py` describes them."""
@@ -88,3 +88,15 @@ class Run:
     @property
     def layout(self) -> str:
         return "replicated" if self.replicas else "sharded" if self.shards else ""
+
+
+def why_it_cannot_skip(run: Run) -> str:
+    if run.shards and run.shards.one_optimizer:
+        return f"{run.shards.name} makes the update itself, from gradients that cannot be withdrawn"
+    if any(isinstance(optimizer, LBFGS) for optimizer in run.optimizers()):
+        return "LBFGS moves the weights and its history between the evaluations of one step"
+    if run.replicas and run.replicas.keeps_gradient_state:
+        return "PowerSGD would carry the bad gradient into later steps"
+    if run.lacks_wrapper or (run.replicas and run.replicas.independent):
+        return "the ranks do not all get the same averaged gradients, so they would not skip together"
+    return ""

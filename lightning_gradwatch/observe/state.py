@@ -9,23 +9,21 @@ from typing import Any
 from torch import Tensor
 
 from ..compat.devices import Devices
-from ..core.arrays import Mask
-from ..core.boundary import Boundary
-from ..core.facts import Fact
-from ..core.loss import LossHistory
-from ..core.params import Params
-from ..core.plan import SKIPPED, Plan
-from ..core.stats_table import StatsTable
-from ..core.suspicion import Need
-from ..core.timeline import Timeline
-from ..distributed.sources import ShardedSource, TensorSource
+from ..distributed.shards import ShardedSource, TensorSource
+from ..errors import Boundary
 from ..measure.histograms import Histogram
+from ..measure.losses import Losses
+from ..nonfinite.skip import Skipper
 from ..options.schema import Options
-from .losses import Losses
-from .optimizer_registry import OptimizerRegistry
-from .param_registry import ParamRegistry
+from ..record.arrays import Mask
+from ..record.facts import SKIPPED, Fact, Plan
+from ..record.history import LossHistory, Timeline
+from ..record.params import Params
+from ..record.stats import StatsTable
+from ..record.suspicion import Need
+from .model import ParamRegistry
+from .optimizers import OptimizerRegistry
 from .run import Run
-from .skipping import Skipper
 
 
 class LiveModel:

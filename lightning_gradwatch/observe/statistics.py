@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..core.arrays import Floats, Ints, Mask
-from ..core.naming import MOST_LAYERS, layer_groups
 from ..measure.histograms import histograms
 from ..measure.transfer import Reading, fetch
-from .grad_reader import GradReader
+from ..naming import MAX_LAYERS, layer_groups
+from ..record.arrays import Floats, Ints, Mask
+from .optimizers import GradReader
 from .state import CurrentStep, LiveModel, Measurements
 
 
@@ -70,7 +70,7 @@ class StatsCollector:
         if self._live.options.detail == "parameter":
             groups = {name: [position] for position, name in enumerate(names)}
         elif self._live.options.detail == "layer":
-            groups = layer_groups(names, MOST_LAYERS)
+            groups = layer_groups(names, MAX_LAYERS)
         else:
             groups = {"all": list(range(len(names)))}
         for kind, tensors, factor in (("gradients", grads, scale), ("weights", params, 1.0)):

@@ -11,8 +11,8 @@ import torch
 from torch.optim import Optimizer
 
 from ..compat import hooks
-from ..compat.autograd import inside_backward
-from ..core.boundary import WHOLE, Boundary
+from ..compat.tensors import inside_backward
+from ..errors import WHOLE, Boundary
 
 
 class StepListener(Protocol):

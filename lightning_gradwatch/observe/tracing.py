@@ -10,27 +10,27 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..analysis.collapse import ALIKE, spreads
-from ..analysis.inputs import input_scale
+from ..analysis.predictions import ALIKE, spreads
+from ..analysis.settings import input_scale
 from ..compat.tensors import without_function_modes
-from ..core.facts import HIDDEN_BY_COMPILING, Fact, Hidden
-from ..core.record import InputScale, NonFinite
-from ..core.trace import Trace
+from ..record.facts import HIDDEN_BY_COMPILING, Fact, Hidden
+from ..record.step import InputScale, NonFinite
+from ..record.trace import Trace
 from ..trace.compiled import runs_compiled_code
 from ..trace.probe import probe
 from ..trace.recorder import Subject
 from ..trace.tracer import Tracer
-from .grad_events import GradEventsCollector
-from .grad_reader import GradReader
+from .lifetimes import GradEventsCollector
 from .optimizer_history import mark_dropped
+from .optimizers import GradReader
 from .run import attempt
 from .state import CurrentStep, Feedback, LiveModel
 from .unregistered import UnregisteredSearch
-from .weight_changes import measure_weights
+from .weights import measure_weights
 
-_MOST_FAILURES = _MOST_REPLAYS = 3
+_MAX_FAILURES = _MAX_REPLAYS = 3
 _TRACED_MICRO_BATCHES = 3
-"""Of an accumulation window, beside its last batch."""
+"""This many batches of an accumulation window are traced, and so is its last."""
 _COMPILED = Hidden(
     "compiled",
     "compiled code cannot be traced",
@@ -69,7 +69,7 @@ class Tracing:
         """Why no step can be traced, and how to get the line all the same; empty if one can."""
         if not self._live.options.explain:
             return "`GradWatch(explain=True)` will give the line"
-        if self._failures >= _MOST_FAILURES:
+        if self._failures >= _MAX_FAILURES:
             return "the tracer has been turned off by an internal error"
         if not self._compiled:
             return ""
@@ -79,11 +79,11 @@ class Tracing:
     @property
     def can_replay(self) -> bool:
         """Only compiling keeps the step from being traced, and an uncompiled replay would get round that."""
-        return self._live.run.replayer is not None and self._failures < _MOST_FAILURES and self._compiled
+        return self._live.run.replayer is not None and self._failures < _MAX_FAILURES and self._compiled
 
     def replay(self) -> Trace | None:
-        """Of the latest batch, as if it had been traced and its update had followed."""
-        if self._live.run.replayer is None or self._replays >= _MOST_REPLAYS:
+        """Replay the latest batch, as if it had been traced and its update had followed."""
+        if self._live.run.replayer is None or self._replays >= _MAX_REPLAYS:
             return None
         self._replays += 1
         subject = Subject(self._live.registry.tensors, learns=self._learns)
@@ -204,8 +204,8 @@ class Tracing:
         if replayer is None:
             return None, hint
         self._nonfinite_replays += 1
-        if self._nonfinite_replays > _MOST_REPLAYS:
-            return None, f"{_MOST_REPLAYS} earlier batches have been replayed, and this one is not; {hint}"
+        if self._nonfinite_replays > _MAX_REPLAYS:
+            return None, f"{_MAX_REPLAYS} earlier batches have been replayed, and this one is not; {hint}"
         slots = np.flatnonzero(event.params).tolist()
         trace, reason = attempt(replayer.trace_nonfinite, self._live.registry.tensors, slots)
         return trace, reason and f"a replay of the batch could not find the line, as {reason}; {hint}"

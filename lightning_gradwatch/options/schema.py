@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from ..core.boundary import INTERNAL_ERROR
-from ..core.facts import Fact, Job
-from ..core.patterns import Ignore, Pattern
+from ..errors import INTERNAL_ERROR
 from ..findings import Finding, Severity
+from ..record.facts import Fact, Job
 from . import values
+from .patterns import Ignore, Pattern
 
 Detail = Literal["total", "layer", "parameter"]
 Explain = bool | Literal["replay", "always"]
@@ -94,7 +94,7 @@ class Options:
     """The names of all findings that these jobs can give."""
     facts: frozenset[Fact]
     stop_at: Mapping[str, Severity]
-    """For each strict check, the lowest severity that raises."""
+    """The lowest severity that raises, for each strict check."""
     patience_of: Mapping[str, int]
     ignore_rules: tuple[Ignore, ...]
     own_patterns: frozenset[str]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core.notices import warn
+from ..errors import warn
 from .schema import OPTIONS, Setting
 
 if sys.version_info >= (3, 11):

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from ..core.switches import SWITCHES
+SWITCHES = {**dict.fromkeys(("1", "true", "on", "yes"), True), **dict.fromkeys(("0", "false", "off", "no"), False)}
+
 
 SEVERITIES = ("error", "warning")
 """The values of `strict` that are no check's name."""

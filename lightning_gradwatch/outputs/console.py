@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from ..core.naming import count
 from ..findings import Finding, Severity, printable
+from ..naming import count
 from .sink import Sink
 from .status import Status
 
-_MOST_BLOCKS = 10
+_MAX_BLOCKS = 10
 
 
 class Console(Sink):
@@ -34,7 +34,7 @@ class Console(Sink):
             for severity in reversed(Severity)
             if (n := sum(f.severity is severity for f in shown))
         ]
-        blocks = [*map(str, shown[:_MOST_BLOCKS]), "\n".join(f.headline for f in shown[_MOST_BLOCKS:])]
+        blocks = [*map(str, shown[:_MAX_BLOCKS]), "\n".join(f.headline for f in shown[_MAX_BLOCKS:])]
         _print(
             f"\nGradWatch: {' and '.join(counts)} at step {status.step}\n\n" + "\n\n".join(filter(None, blocks)) + "\n"
         )

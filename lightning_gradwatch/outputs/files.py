@@ -87,7 +87,7 @@ def free_name(name: str, taken: Collection[str]) -> str:
 
 
 def names_aside(names: Sequence[str], exists: Callable[[str], bool]) -> dict[str, str]:
-    """For those of these files that exist, names such as `report.1.json`, all with the first number that is free."""
+    """Choose new names such as `report.1.json` for the files that exist, all with the first number that is free."""
     present = list(filter(exists, names))
     choices = ({name: name.replace(".", f".{number}.") for name in names} for number in itertools.count(1))
     free = next(choice for choice in choices if not present or not any(map(exists, choice.values())))

@@ -4,34 +4,117 @@ from __future__ import annotations
 
 import base64
 import math
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.naming import NameTree, figure, listing, spans_of
-from ..core.statistics import STAT_NAMES
+from ..findings import Finding, Severity
+from ..naming import NameTree, format_number, listing, spans_of
 from ..options.schema import DEFAULT
-from . import curves, json_report, picture
+from ..record.history import Curve, Point
+from ..record.stats import STAT_NAMES
+from . import json_report, plots
+from .plots import NONFINITE_COLOUR, Picture, as_picture, can_draw, new_figure
 from .status import Status
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_MOST_NAMES = 12
+_COLOURS = {Severity.ERROR: "#b3120f", Severity.WARNING: "#c77700"}
+_LINE_COLOURS = ("#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#7f7f7f", "#8c564b")
+"""None of these colours can be taken for the mark of a fault."""
+_DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (3, 4)), (0, (8, 1)), (0, (1, 4)))
+"""One for each marked step, which the legend names."""
+_FEW_POINTS = 40
+
+
+def draw(status: Status) -> Picture | None:
+    timeline = status.timeline
+    if not can_draw() or not timeline.norms.bins:
+        return None
+    panels: dict[str, Mapping[str, Curve]] = {
+        "Loss": {"": timeline.loss},
+        "Gradient norm": timeline.norms_by_optimizer or {"": timeline.norms},
+        "Learning rate": timeline.rates,
+        "Update / weight norm": {"": timeline.update_ratios},
+    }
+    onsets = _onsets(status.findings)
+    with new_figure(9.6, 5.0 + 0.2 * len(onsets)) as figure:
+        for axes, (title, curves) in zip(figure.subplots(2, 2, sharex=True).flat, panels.items(), strict=True):
+            _draw_panel(axes, title, curves)
+            marks = [
+                axes.axvline(step, color=colour, linestyle=dashes, linewidth=1.3, label=label)
+                for (step, label, colour), dashes in zip(onsets, _DASHES, strict=False)
+            ]
+        for axes in figure.axes[2:]:
+            axes.set_xlabel("step")
+        if marks:
+            figure.legend(handles=marks, loc="outside upper left", frameon=False, handlelength=3.5)
+        return as_picture(figure)
+
+
+def _onsets(findings: Sequence[Finding]) -> list[tuple[int, str, str]]:
+    """The step, label and colour of the marks. `findings` is worst first, and so the worst are kept."""
+    by_step: dict[int, list[Finding]] = {}
+    for finding in (finding for finding in findings if finding.severity is not Severity.NOTE):
+        by_step.setdefault(finding.step if finding.since is None else finding.since, []).append(finding)
+    onsets = []
+    for step, found in sorted(list(by_step.items())[: len(_DASHES)]):
+        checks = dict.fromkeys(f.check + ("" if f.resolved_at is None else " (resolved)") for f in found)
+        onsets.append((step, f"from step {step}: {', '.join(list(checks)[:5])}", _COLOURS[found[0].severity]))
+    return onsets
+
+
+def _draw_panel(axes: Any, title: str, curves: Mapping[str, Curve]) -> None:
+    """The line is the mean over the steps of each point, and the band is their range."""
+    every: list[Point] = []
+    for (label, curve), colour in zip(curves.items(), _LINE_COLOURS, strict=False):
+        every += (points := curve.points())
+        steps = [(point.first_step + point.last_step) / 2 for point in points]
+        rows = [(point.mean, point.low, point.high) if point.count else (np.nan,) * 3 for point in points]
+        mean, low, high = np.clip(np.reshape(rows, (-1, 3)), -1e100, 1e100).T  # an axis cannot span more
+        axes.fill_between(steps, low, high, alpha=0.25, linewidth=0, color=colour)
+        marker = "." if len(points) <= _FEW_POINTS else ""
+        axes.plot(steps, mean, marker=marker, linewidth=1.2, color=colour, label=label.replace("_", ": ", 1))
+    if len(curves) > 1:
+        axes.legend(frameon=False, fontsize=8)
+    finite = [point for point in every if point.count]
+    if bad := [point for point in every if point.nonfinite and finite]:
+        title += " (pink: NaN or Inf)"
+        place = {"transform": axes.get_xaxis_transform(), "color": NONFINITE_COLOUR, "alpha": 0.6, "linewidth": 2}
+        axes.vlines([point.last_step for point in bad], 0, 1, **place)
+    if not finite:
+        text = "never finite" if every and title != "Learning rate" else "not measured"
+        axes.text(0.5, 0.5, text, ha="center", va="center", color="#5a6570", transform=axes.transAxes)
+        axes.set_yticks([])
+    else:
+        lowest, highest = min(point.low for point in finite), max(point.high for point in finite)
+        if highest > 100 * lowest > 0 and title != "Learning rate":  # a logarithmic axis would hide a zero
+            axes.set_yscale("log")
+        elif lowest >= 0 and (lowest == highest or title != "Loss"):
+            axes.set_ylim(-0.03 * (highest or 1), 1.08 * min(highest or 1, 1e100))
+        axes.yaxis.set_major_formatter("{x:.3g}")
+    axes.set_title(title)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.grid(alpha=0.3)
+
+
+_MAX_NAMES = 12
 
 
 def render(status: Status) -> str:
     return _template().render(
         status=status,
         flow=_embedded(status.flow_picture),
-        curves=_embedded(curves.draw(status)),
-        hint="" if picture.can_draw() else picture.HINT,
+        curves=_embedded(draw(status)),
+        hint="" if plots.can_draw() else plots.HINT,
         columns=STAT_NAMES,
         rows=_rows(status),
         parts=_parts(status),
         setup=_setup(status),
-        figure=figure,
+        figure=format_number,
         default=DEFAULT,
     )
 
@@ -44,7 +127,7 @@ def _template() -> Template:
     return Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template("report.html")
 
 
-def _embedded(drawn: picture.Picture | None) -> str:
+def _embedded(drawn: plots.Picture | None) -> str:
     return "data:image/png;base64," + base64.b64encode(drawn.png).decode() if drawn else ""
 
 
@@ -81,7 +164,7 @@ def _parts(status: Status) -> list[dict[str, Any]]:
         if names := [table.names[slot] for slot in np.flatnonzero(mask & table.real)]:
             values = int(table.size[mask & table.real].sum())
             part = {"kind": kind, "values": values, "share": values / table.size[table.real].sum()}
-            parts.append({**part, "modules": listing(spans_of(tree.cover(names)), _MOST_NAMES)})
+            parts.append({**part, "modules": listing(spans_of(tree.cover(names)), _MAX_NAMES)})
     return parts
 
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..core.curve import Curve
-from ..core.naming import layer_groups
-from ..core.param_history import GRADIENT, UPDATE, State
-from ..core.statistics import STAT_NAMES, derive, joint_level
-from ..core.version import REPORT_SCHEMA, __version__
 from ..findings import Severity
+from ..naming import layer_groups
+from ..record.history import GRADIENT, UPDATE, Curve, GradState
+from ..record.stats import STAT_NAMES, derive, joint_level
+from ..version import REPORT_SCHEMA, __version__
 from .status import Status
 
-_MOST_LAYERS = 2048
+_MAX_LAYERS = 2048
 """Beyond so many, neighbouring layers share a row of the history."""
 _TABLES = ("checks", "stats", "model", "history", "layers")
-"""They get one line each, as indenting them would triple the size of the file and the time to write it."""
+"""These tables get one line each, as indenting them would triple the size of the file and the time to write it."""
 
 
 def render(status: Status) -> str:
@@ -93,9 +92,9 @@ def _layers(status: Status) -> dict[str, Any]:
     """The typical RMS in each bin of steps. It is 0 for a gradient that was None or zero, and null if not measured."""
     table, history = status.table, status.timeline.params
     levels, _, states = history.in_order(len(table))
-    is_absent = (states == State.NONE) | (states == State.ZERO)
-    slots = np.flatnonzero(table.real & ((states > State.UNTRAINED) | ~np.isnan(levels[GRADIENT])).any(0))
-    groups = layer_groups([table.names[slot] for slot in slots], _MOST_LAYERS)
+    is_absent = (states == GradState.NONE) | (states == GradState.ZERO)
+    slots = np.flatnonzero(table.real & ((states > GradState.UNTRAINED) | ~np.isnan(levels[GRADIENT])).any(0))
+    groups = layer_groups([table.names[slot] for slot in slots], _MAX_LAYERS)
     content: dict[str, Any] = {"steps": history.spans(), "grad_rms": {}, "update_rms": {}}
     if not groups:
         return content

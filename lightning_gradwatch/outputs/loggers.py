@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import locale
+import textwrap
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -13,8 +14,25 @@ from .sink import Sink
 from .status import Status
 
 
+def summary(status: Status) -> str:
+    parts = [f"## GradWatch: {status.summary}"]
+    for finding in status.findings:
+        state = f"at step {finding.step}" + (
+            "" if finding.resolved_at is None else f", resolved at {finding.resolved_at}"
+        )
+        # Indentation, unlike a fence, cannot be closed from inside.
+        block = "\n".join("    " + line for line in _wrapped(str(finding)))
+        parts += [f"#### {finding.severity} `{finding.check}` {state}", block]
+    return "\n\n".join(parts)
+
+
+def _wrapped(text: str) -> list[str]:
+    wrap = textwrap.TextWrapper(130, subsequent_indent=" " * 8, break_long_words=False, break_on_hyphens=False).wrap
+    return [part for line in text.splitlines() for part in wrap(line)]
+
+
 class LoggerSink(Sink):
-    """For a logger of which only `log_metrics` is known."""
+    """Writes to a logger of which only `log_metrics` is known."""
 
     def __init__(self, logger: Any, options: Options) -> None:
         self.logger, self.options = logger, options

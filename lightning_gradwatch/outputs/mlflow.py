@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ..findings import Finding
-from . import html_report, json_report, markdown
+from . import html_report, json_report, loggers
 from .files import names_aside
 from .loggers import LoggerSink
 from .report_files import REPORTS
@@ -20,7 +20,7 @@ _LONGEST_KEY = 230
 
 
 class MlflowSink(LoggerSink):
-    """For `MLFlowLogger`."""
+    """Writes to an `MLFlowLogger`."""
 
     draws = True
 
@@ -30,7 +30,7 @@ class MlflowSink(LoggerSink):
         super().scalars({legal_key(key): value for key, value in values.items()}, status)
 
     def findings(self, news: Sequence[Finding], status: Status) -> None:
-        self._store("findings.md", markdown.summary(status))
+        self._store("findings.md", loggers.summary(status))
         if self.options.report:
             self._store("report.json", json_report.render(status))
 

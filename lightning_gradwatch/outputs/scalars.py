@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
-from ..core.naming import MOST_LAYERS, layer_groups
-from ..core.params import Params
-from ..core.statistics import combine, derive
-from ..core.stats_table import StatsTable
+from ..naming import MAX_LAYERS, layer_groups
 from ..options.schema import Detail
+from ..record.params import Params
+from ..record.stats import StatsTable, combine, derive
 
 STATS = ("grad_norm", "grad_rms", "grad_mean", "grad_max_abs", "grad_zero_fraction", "weight_norm", "update_ratio")
 EPOCH_KEYS = tuple(
@@ -70,7 +69,7 @@ class Statistics:
         names = [table.names[slot] for slot in slots]
         groups = {"gradwatch/{}": slots}
         if self._detail != "total":
-            layers = layer_groups(names, MOST_LAYERS)
+            layers = layer_groups(names, MAX_LAYERS)
             groups.update(
                 {"gradwatch/layers/{}/" + name: [slots[at] for at in layer] for name, layer in layers.items()}
             )
@@ -82,7 +81,7 @@ class Statistics:
 
 
 class EpochSummary:
-    """Of the total gradient norm at every checked optimizer step. Ranks hold the same values, so nothing is synced."""
+    """Summarises the total gradient norm of every checked step. Ranks hold the same values, so nothing is synced."""
 
     def __init__(self) -> None:
         kinds = (MeanMetric, MinMetric, MaxMetric)

@@ -10,17 +10,42 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Mask
-from ..core.cost import Cost
-from ..core.loss import LossHistory
-from ..core.naming import count, figure
-from ..core.params import Params
-from ..core.stats_table import StatsTable
-from ..core.timeline import Timeline
 from ..findings import Finding, Severity
 from ..measure.histograms import Histogram
+from ..naming import count, format_number
 from ..options.schema import Setting
-from . import flow_map, picture
+from ..record.arrays import Mask
+from ..record.history import LossHistory, Timeline
+from ..record.params import Params
+from ..record.stats import StatsTable
+from . import plots
+
+_NOTICEABLE_SHARE, _NOTICEABLE_STEP_MS = 0.05, 20.0
+"""A model whose step is shorter is too small for its share to matter."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The time of the mean step, in milliseconds."""
+
+    step_ms: float
+    """The whole step, the watcher's part included."""
+    watcher_ms: float
+    remedy: str
+    """The change of option that would save most."""
+
+    @property
+    def share(self) -> float:
+        return self.watcher_ms / self.step_ms
+
+    @property
+    def is_noticeable(self) -> bool:
+        return self.share > _NOTICEABLE_SHARE and self.step_ms > _NOTICEABLE_STEP_MS
+
+    def __str__(self) -> str:
+        share = f"{self.share:.0%}" if self.share >= 0.095 else f"{self.share:.1%}"
+        return f"watching takes {share} of a {format_number(self.step_ms)} ms step"
+
 
 _RECENT_ENOUGH = 0.8
 """A loss that was last seen before this share of the run is not its end."""
@@ -48,16 +73,16 @@ class Status:
     recipe: Mapping[str, Any] = field(default_factory=dict)
     """The optimizers and the settings of the loop."""
     shapes: Callable[[], list[list[int]]] = list
-    """By slot."""
+    """Returns the shape of each slot."""
     cost: Callable[[], Cost | None] = lambda: None
-    """None until enough steps have been timed."""
+    """Returns the cost, or None until enough steps have been timed."""
     histograms: Mapping[str, Histogram] = field(default_factory=dict)
     loss: LossHistory = field(default_factory=LossHistory)
     skipped_steps: int = 0
     unchecked: Sequence[str] = ()
     """The checks that cannot see this setup."""
     outcome: str = "running"
-    """Or "finished" or "failed"."""
+    """The outcome is "running", "finished" or "failed"."""
     interrupted: bool = False
     """What made it fail was Ctrl-C or SIGTERM."""
     report: str = ""
@@ -78,7 +103,7 @@ class Status:
 
     @property
     def verdict(self) -> str:
-        """Such as "1 error and 2 warnings in 100 steps"."""
+        """Sum up the run, as in "1 error and 2 warnings in 100 steps"."""
         faults = [count(len(found), s.value) for s in (Severity.ERROR, Severity.WARNING) if (found := self.open(s))]
         resolved = sum(f.resolved_at is not None and f.severity is not Severity.NOTE for f in self.findings)
         all_clear = "statistics taken" if not self.checks else "no open faults" if resolved else "no faults found"
@@ -89,9 +114,9 @@ class Status:
     def summary(self) -> str:
         """The verdict, and what it rests on."""
         counts, losses = self.parameter_counts, self.losses
-        facts = [f"{counts['trained']:,} of {count(counts['total'], 'parameter')} trained"]
+        facts = [f"{counts['trained']:,} of {count(counts['total'], 'tensor')} trained"]
         if losses:
-            facts.append(f"loss {figure(losses[0])} to {figure(losses[1])}")
+            facts.append(f"loss {format_number(losses[0])} to {format_number(losses[1])}")
         parts = [f"{self.verdict} ({', '.join(facts)})"]
         if counts["frozen"]:
             parts.append(f"{counts['frozen']:,} frozen")
@@ -126,7 +151,7 @@ class Status:
     def not_checked(self) -> list[str]:
         """Checks that the setup has turned off, and parameters that are trained out of sight or cannot be read."""
         out_of_sight = int((self.table.updated_externally & (self.table.steps == 0)).sum()) if self.checks else 0
-        by_hand = [f"{count(out_of_sight, 'parameter')} that no observed optimizer updates"] if out_of_sight else []
+        by_hand = [f"{count(out_of_sight, 'tensor')} that no observed optimizer updates"] if out_of_sight else []
         unreadable = int(self.table.unreadable.sum())
         return [
             *self.unchecked,
@@ -144,5 +169,5 @@ class Status:
         return flagged
 
     @cached_property
-    def flow_picture(self) -> picture.Picture | None:
-        return flow_map.draw(self.timeline, self.table, self.flagged)
+    def flow_picture(self) -> plots.Picture | None:
+        return plots.draw(self.timeline, self.table, self.flagged)

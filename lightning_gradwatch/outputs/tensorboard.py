@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..findings import Finding, printable
-from . import markdown
+from . import loggers
 from .loggers import LoggerSink
 from .status import Status
 
@@ -21,7 +21,7 @@ _LAYOUT_RUN = "gradwatch_layout"
 
 
 class TensorBoardSink(LoggerSink):
-    """For `TensorBoardLogger`."""
+    """Writes to a `TensorBoardLogger`."""
 
     draws = True
 
@@ -50,7 +50,7 @@ class TensorBoardSink(LoggerSink):
 
     def findings(self, news: Sequence[Finding], status: Status) -> None:
         if status.checks:
-            self.logger.experiment.add_text("gradwatch/findings", markdown.summary(status), status.step)
+            self.logger.experiment.add_text("gradwatch/findings", loggers.summary(status), status.step)
         self.logger.experiment.flush()
 
     def pictures(self, status: Status) -> None:

@@ -11,11 +11,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ..analysis.operations import Kind, is_kind
 from ..compat.tensors import has_storage, version_of
-from ..core.trace import Node, Pass, ValueRange
+from ..record.trace import Node, Pass, ValueRange
 from .dataflow import Dataflow
 from .graph import leaf_of
-from .pairs import Pairs
-from .ranges import Measurement
+from .values import Measurement, Pairs
 
 _KEEPS_VALUES = Kind.RESHAPE | Kind.PERMUTATION
 
@@ -27,7 +26,7 @@ class BackwardRecorder:
         self._pass, self._flow, self._pairs, self._on_error = backward, flow, pairs, on_error
         self._handles: list[RemovableHandle] = []
         self._on_its_way: dict[int, tuple[Tensor, int, Measurement]] = {}
-        """For a node with one sender: the gradient, which autograd holds anyway, its version and its measurement."""
+        """The gradient on its way to each node that has one sender, with its version and its measurement."""
 
     def attach(self, graph: dict[Any, Any]) -> list[Tensor]:
         """Returns the leaves of the graph that are not watched."""

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..analysis.operations import Kind, is_kind, kinds_of
-from ..core.trace import OPAQUE, Operand, Source
+from ..record.trace import OPAQUE, Operand, Source
 
 _PLAIN = (bool, int, float, complex, str, type(None), type(Ellipsis), torch.dtype)
-_MOST_NUMBERS = 8
+_MAX_NUMBERS = 8
 _VIEW_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
 
 
@@ -54,11 +54,11 @@ def tensors_and_numbers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
             tensors.append(leaf)
         elif isinstance(leaf, (int, float)):
             numbers.append(leaf)
-    return tensors, tuple(numbers[:_MOST_NUMBERS])
+    return tensors, tuple(numbers[:_MAX_NUMBERS])
 
 
 def node_of(tensor: Tensor) -> Any:
-    """Its `grad_fn`. Asking raises for a view that was made with gradients off and has been written to."""
+    """Return a tensor's `grad_fn`. Asking raises for a view that was made with gradients off and then written to."""
     try:
         return tensor.grad_fn
     except RuntimeError:
@@ -96,7 +96,7 @@ class Traits(NamedTuple):
     """What the recorder asks about every call, and its name alone decides."""
 
     contributing: slice
-    """Of its tensors. The others lend only their shape, dtype or device."""
+    """Return the tensors whose values go into the result. The others lend only their shape, dtype or device."""
     reads_values: bool
     imports: bool
     exports: bool

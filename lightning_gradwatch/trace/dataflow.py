@@ -10,14 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat.autograd import inside_custom_function, next_node_number, node_number
-from ..compat.tensors import StoragePin, storage_address
-from ..core.trace import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
+from ..compat.tensors import StoragePin, inside_custom_function, next_node_number, node_number, storage_address
 from ..measure.readable import is_dense, is_ordinary
+from ..record.trace import GRADIENT, OUTSIDE, PARAMETER, Op, Source, Trace
 from .calls import node_of
-from .ranges import ValueRanges
+from .values import ValueRanges
 
-_MOST_ORIGINS = 4
+_MAX_ORIGINS = 4
 
 
 @dataclass(slots=True)
@@ -75,7 +74,7 @@ class Dataflow:
                 origin = None
             elif not source.origin <= origin:
                 origin = origin | source.origin if origin else source.origin
-        op.origin = origin if origin is not None and len(origin) <= _MOST_ORIGINS else None
+        op.origin = origin if origin is not None and len(origin) <= _MAX_ORIGINS else None
         if not self.measuring:
             self._unmeasured.add(len(self.ops))
         self.ops.append(op)
@@ -120,7 +119,7 @@ class Dataflow:
         return index
 
     def has_read(self, tensor: Tensor) -> bool:
-        """For a tensor that is older than the trace and is no parameter."""
+        """Whether the step has read a tensor that is older than the trace and is no parameter."""
         return id(tensor) in self._makers
 
     def is_watched(self, tensor: Tensor) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+import dis
 import inspect
+import linecache
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -15,10 +18,67 @@ from typing import Any
 
 import torch
 
-from ..core.where import Where
 from ..findings import Location, installed_path
-from .bytecode import Fate, fate_of_result
-from .sources import cell_name, source_line
+from ..record.trace import Where
+
+_FILLERS = ("CACHE", "EXTENDED_ARG", "NOP")
+
+
+class Fate(Enum):
+    """What the calling code does with a result."""
+
+    DROPPED = auto()
+    RETURNED = auto()
+    KEPT = auto()
+
+
+def fate_of_result(frame: FrameType) -> Fate:
+    instructions = _following(frame.f_code.co_code, frame.f_lasti)
+    name, variable = next(instructions, ("", 0))
+    if name == "POP_TOP":
+        return Fate.DROPPED
+    if name == "STORE_FAST":  # `x = f(x)`, and then `return x`
+        load, loaded = next(instructions, ("", 0))
+        name = next(instructions, ("", 0))[0] if load.startswith("LOAD_FAST") and loaded == variable else ""
+    return Fate.RETURNED if name == "RETURN_VALUE" else Fate.KEPT
+
+
+def _following(code: bytes, offset: int) -> Iterator[tuple[str, int]]:
+    # Python 3.11 may make a call from the instruction that prepares it, and then skip the one after.
+    skips_call = dis.opname[code[offset]] == "PRECALL"
+    for at in range(offset + 2, len(code), 2):
+        if (name := dis.opname[code[at]]) in _FILLERS:
+            continue
+        if not skips_call:
+            yield name, code[at + 1]
+        skips_call = False
+
+
+def source_line(path: str, number: int) -> str:
+    """The text that the line has now, as in a traceback, or an empty string."""
+    linecache.checkcache(path)
+    return linecache.getline(path, number).strip()
+
+
+def cell_name(path: str) -> str:
+    """What IPython's tracebacks call the cell that it keeps under this made-up path, or an empty string."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    name_of = getattr(getattr(get_shell and get_shell(), "compile", None), "format_code_name", None)
+    return " ".join(name_of(path) or ()) if name_of else ""
+
+
+def calls_at(place: Location) -> list[ast.Call]:
+    """Return the syntax of the calls that span a line, or nothing if the source cannot be had."""
+    try:
+        tree = _parsed("".join(linecache.getlines(place.path)))
+    except SyntaxError:  # the file is being edited
+        return []
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return [call for call in calls if call.lineno <= place.line <= (call.end_lineno or call.lineno)]
+
+
+_parsed = lru_cache(maxsize=8)(ast.parse)
+
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -106,13 +166,16 @@ class _Site:
         self.wheres: dict[str, Where] = {}
 
 
-_MOST_SITES = 16384
+_MAX_SITES = 16384
 _sites: dict[tuple[int, int], _Site] = {}
-"""By the identity of the code, which a reload changes. Holding the code keeps that identity from being reused."""
+"""The sites are kept by the identity of the code, which a reload changes.
+
+Holding the code keeps its id from being reused.
+"""
 
 
 def _new_site(frame: FrameType) -> _Site:
-    if len(_sites) >= _MOST_SITES:
+    if len(_sites) >= _MAX_SITES:
         _sites.clear()
     site = _sites[id(frame.f_code), frame.f_lasti] = _Site(frame)
     return site

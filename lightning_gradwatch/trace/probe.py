@@ -9,27 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..analysis.noise import NEARLY_FLAT
-from ..analysis.questions import flatness_questions
+from ..analysis.noise import NEARLY_FLAT, flatness_questions
 from ..analysis.zeros import EXACTLY_FLAT
 from ..compat.tensors import DispatchMode, without_function_modes
-from ..core.notices import no_warnings
-from ..core.trace import OPAQUE, Op, Operand, Trace
+from ..errors import no_warnings
+from ..record.trace import OPAQUE, Op, Operand, Trace
 from .calls import leaves_of, map_leaves, tensors_in
 from .frames import is_torchs
 
 _LARGEST_OPERAND = 1 << 16
 _LARGEST_RESULT = 1 << 20
-_MOST_PROBES = {EXACTLY_FLAT: 64, NEARLY_FLAT: 8}
+_MAX_PROBES = {EXACTLY_FLAT: 64, NEARLY_FLAT: 8}
 
 
 def probe(trace: Trace) -> None:
     """Answer the analyses' questions about a trace, and drop the recorded functions, so that it is plain data."""
-    answers: dict[float, dict[object, bool]] = {tolerance: {} for tolerance in _MOST_PROBES}
+    answers: dict[float, dict[object, bool]] = {tolerance: {} for tolerance in _MAX_PROBES}
     for op, inputs, tolerance in flatness_questions(trace):
         known = answers[tolerance]
         alike = op.name, op.where, op.shape, op.numbers, tuple(index in inputs for index in op.inputs)
-        if alike not in known and len(known) < _MOST_PROBES[tolerance]:
+        if alike not in known and len(known) < _MAX_PROBES[tolerance]:
             known[alike] = _always_flat(op, inputs, tolerance)
         if known.get(alike):
             op.flat_for |= {(inputs, tolerance)}

@@ -14,26 +14,23 @@ import torch
 from torch import Tensor
 
 from ..analysis.operations import Kind, is_kind, looks_like_write
-from ..compat.autograd import inside_custom_function, next_node_number
 from ..compat.modules import CONVERTS_A_MODULE
-from ..compat.tensors import version_of, viewed_tensor, without_function_modes
-from ..core.trace import GRADIENT, Clear, Op, Operand, Pass, Source, Trace, Write
-from ..core.where import NOWHERE, Where
+from ..compat.tensors import inside_custom_function, next_node_number, version_of, viewed_tensor, without_function_modes
 from ..measure.readable import is_ordinary
+from ..record.trace import GRADIENT, NOWHERE, Clear, Op, Operand, Pass, Source, Trace, Where, Write
 from . import calls, frames, graph
 from .backward import BackwardRecorder
 from .dataflow import Dataflow
-from .pairs import Pairs
-from .ranges import ValueRanges
+from .values import Pairs, ValueRanges
 
 _requires_grad = attrgetter("requires_grad")
 _FROM_GRADIENT = Source.GRADIENT.value
 _GRADIENT_UTILITIES = ("clip_grad", "grad_norm", "zero_grad")
-_MOST_OPS = 400_000
-_MOST_OPS_WITHOUT_GRAPH = 20_000
+_MAX_OPS = 400_000
+_MAX_OPS_WITHOUT_GRAPH = 20_000
 """More than any frozen model needs, and fewer than a validation or sampling loop makes."""
 _OPS_BETWEEN_BATCHES, _MORE_FOR_EACH_TENSOR = 500, 8
-"""Enough to see how the values that are written to the weights were computed."""
+"""This many operations are enough to see how the values that are written to the weights were computed."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +63,10 @@ class Call:
     tensors: list[Tensor]
     numbers: tuple[float, ...] = ()
     versions: Sequence[int | None] = ()
-    """None for a tensor that is not ordinary."""
+    """The version of each tensor, or None for one that is not ordinary."""
     live: Sequence[bool] = ()
     values: dict[int, int] = field(default_factory=dict)
-    """For each tensor that goes into the result, by its id, the operation that made it."""
+    """The operation that made each tensor that goes into the result, by the tensor's id."""
     first_node: int = 0
 
 
@@ -90,7 +87,7 @@ class Recorder:
 
     def batch_starts(self) -> None:
         self.in_batch, self.flow.measuring = True, self._subject.only is None
-        self._most_ops, self._ops_without_graph = len(self.trace.ops) + _MOST_OPS, 0
+        self._most_ops, self._ops_without_graph = len(self.trace.ops) + _MAX_OPS, 0
 
     def mark_batch(self, tensors: Sequence[Tensor], batch_first: bool) -> None:
         self.trace.batch.update((self.flow.value_of(tensor), batch_first) for tensor in tensors)
@@ -109,10 +106,10 @@ class Recorder:
     def follows(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether a call is recorded. Once there are too many, only those that may write to a watched tensor are."""
         if self._subject.only is not None:
-            return is_kind(name, self._subject.only) and len(self.trace.ops) < _MOST_OPS_WITHOUT_GRAPH
+            return is_kind(name, self._subject.only) and len(self.trace.ops) < _MAX_OPS_WITHOUT_GRAPH
         without_graph = not torch.is_grad_enabled()
         self._ops_without_graph += without_graph
-        enough_without_graph = without_graph and self._ops_without_graph > _MOST_OPS_WITHOUT_GRAPH
+        enough_without_graph = without_graph and self._ops_without_graph > _MAX_OPS_WITHOUT_GRAPH
         if name == "_set_grad_enabled" or (len(self.trace.ops) < self._most_ops and not enough_without_graph):
             return True
         self.lost_sight()

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import dynamo, hooks, modes
+from ..compat import hooks, modes
 from ..compat.devices import Devices
 from ..compat.tensors import without_function_modes
-from ..core.trace import Trace
+from ..record.trace import Trace
 from . import calls
 from .recorder import Call, Recorder, Subject
 
@@ -46,7 +46,7 @@ class Tracer(modes.InvisibleMode):
     def start(self) -> None:
         """Begin between two batches, where only writes to the watched tensors are of interest."""
         _open.add(self)
-        dynamo.listen(self, self._compiled_code_starts)
+        modes.listen(self, self._compiled_code_starts)
         self.enter_stack()
 
     def batch_starts(self) -> None:
@@ -65,7 +65,7 @@ class Tracer(modes.InvisibleMode):
         self._closed = True
         self.leave_stack()
         hooks.BEFORE_FORWARD.remove(self._module_starts)
-        dynamo.stop_listening(self, self._compiled_code_starts)
+        modes.stop_listening(self, self._compiled_code_starts)
         modes.HIDE_MODES.release(self)
         _open.discard(self)
 

@@ -1,0 +1,1 @@
+"""The `gradwatch` commands, which read reports and need neither torch nor Lightning."""

@@ -1,0 +1,198 @@
+"""`gradwatch compare`: how the settings, the findings and the outcome of two runs differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..findings import Finding, worst_first
+from ..naming import format_number, listing
+from .layers import layer_changes
+from .model import model_changes
+from .report import Optimizer, Report, align
+
+_OF_THE_LOOP = {
+    "schedulers": "schedulers",
+    "clipping": "gradient clipping",
+    "accumulation": "accumulation",
+    "precision": "precision",
+    "batch_size": "batch size",
+    "ranks": "processes",
+}
+_SCHEDULED = ("lr", "betas", "momentum")
+"""A resumed run starts with whatever its schedule had made of these."""
+_RATE_FACTOR = 1.5
+
+
+def setup_changes(a: Report, b: Report) -> Iterator[str]:
+    changes = list(_optimizer_changes(a, b))
+    if not any(change.startswith(("optimizer", "learning rate")) for change in changes):
+        changes += _rate_changes(a, b)
+    yield from changes
+    for key, title in _OF_THE_LOOP.items():
+        if key in a.setup and key in b.setup and a.setup[key] != b.setup[key]:
+            yield f"{title}: {_text(a.setup[key])} -> {_text(b.setup[key])}"
+
+
+def _optimizer_changes(a: Report, b: Report) -> Iterator[str]:
+    if a.optimizers is None or b.optimizers is None:
+        return
+    names = [[optimizer.name for optimizer in side] for side in (a.optimizers, b.optimizers)]
+    if names[0] != names[1]:
+        yield f"optimizer: {_text(names[0])} -> {_text(names[1])}"
+    start_alike = a.setup.get("first_step") == b.setup.get("first_step")
+    for position, (old, new) in enumerate(zip(a.optimizers, b.optimizers, strict=False)):
+        whose = f" of optimizer {position}" if max(map(len, names)) > 1 else ""
+        if len(old.groups) != len(new.groups):
+            yield f"parameter groups{whose}: {len(old.groups)} -> {len(new.groups)}"
+        for key in dict.fromkeys(key for group in new.groups for key in group):
+            before, after = _values(old, key), _values(new, key)
+            if len(old.groups) != len(new.groups):
+                before, after = _distinct(before), _distinct(after)
+            if before and before != after and (start_alike or key not in _SCHEDULED):
+                texts = (_text(values if len(_distinct(values)) > 1 else values[0]) for values in (before, after))
+                yield f"{'learning rate' if key == 'lr' else key}{whose}: {' -> '.join(texts)}"
+
+
+def _rate_changes(a: Report, b: Report) -> Iterator[str]:
+    """Where the schedules part. One that waits for a plateau goes its own way with every seed."""
+    if all("Plateau" in str(run.setup.get("schedulers")) for run in (a, b)):
+        return
+    for label in (label for label in b.rates if label in a.rates):
+        spans, first, second = align(a.rates[label], b.rates[label], ["mean"], exactly=True)
+        old, new = first[0], second[0]
+        apart = np.flatnonzero(np.maximum(old, new) > _RATE_FACTOR * np.minimum(old, new))
+        if len(apart):
+            at, whose = apart[0], f" of optimizer {label.partition('_')[0]}" if len(b.rates) > 1 else ""
+            yield (
+                f"learning rate{whose}: departs at step {spans[at][0]}, "
+                f"{format_number(old[at])} -> {format_number(new[at])}"
+            )
+
+
+def _values(optimizer: Optimizer, key: str) -> list[Any]:
+    return [group[key] for group in optimizer.groups if key in group]
+
+
+def _distinct(values: Sequence[Any]) -> list[Any]:
+    return [value for position, value in enumerate(values) if value not in values[:position]]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        is_names = all(isinstance(item, str) for item in value)
+        return listing(value, 8) or "none" if is_names else f"({', '.join(map(_text, value))})"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+_MIN_LOSSES, _FIRST_LOSSES = 20, 3
+_FALLEN, _NOT_FALLEN = 0.3, 0.85
+"""The share of its first loss that a run still has in the second half of the steps."""
+
+
+def ending_changes(a: Report, b: Report) -> Iterator[str]:
+    """Compare how the runs ended, which needs no check to have run."""
+    for side, run, other in (("B", b, a), ("A", a, b)):
+        if (step := _nonfinite_from(run)) is not None and _nonfinite_from(other) is None:
+            yield f"only in {side}: the gradient is NaN or infinite from step {step} to the end"
+        if run.has_failed and not other.has_failed:
+            yield f"only in {side}: an exception ended the run at step {run.step}"
+
+
+def _nonfinite_from(run: Report) -> int | None:
+    step = None
+    for (first, _), norm in zip(run.grad_norm.spans, run.grad_norm.rows["max"], strict=True):
+        step = None if math.isfinite(norm) else first if step is None else step
+    return step
+
+
+def finding_changes(a: Report, b: Report) -> Iterator[str]:
+    """Notes are left out, as chance decides some of them."""
+    for side, run, other in (("B", b, a), ("A", a, b)):
+        for finding in worst_first(fault for fault in run.faults if other.ran(fault.check)):
+            place = finding.user_location or finding.location
+            began = finding.step if finding.since is None else finding.since
+            text = f"{finding.headline}{f' at {place.short}' if place else ''}, from step {began}"
+            alike = [known for known in other.faults if known.check == finding.check]
+            twins = [known for known in alike if _share_a_subject(finding, known)]
+            if not twins or not set(finding.params) <= {name for twin in twins for name in twin.params}:
+                ended = "" if finding.resolved_at is None else f" to {finding.resolved_at}"
+                too_short = " (the other run ends before that)" if began > other.step else ""
+                yield f"only in {side}: {text}{ended}{too_short}"
+            elif finding.resolved_at is None and all(twin.resolved_at is not None for twin in twins):
+                yield f"still open only in {side}: {text}"
+            elif all(twin.severity.rank < finding.severity.rank for twin in twins):
+                yield f"more severe in {side}: {text}"
+
+
+def _share_a_subject(first: Finding, second: Finding) -> bool:
+    if first.params or second.params:
+        return not set(first.params).isdisjoint(second.params)
+    # The script may have been moved or edited between the runs.
+    places = [(f.location.function, f.location.source) if f.location else None for f in (first, second)]
+    return places[0] == places[1] or None in places
+
+
+def loss_change(a: Report, b: Report) -> Iterator[str]:
+    """A fault in the data may leave all else alike. Only a loss that falls in one run alone is beyond chance."""
+    spans, *losses = align(a.loss, b.loss, ["mean"])
+    if len(spans) < _MIN_LOSSES or not all((loss > 0).all() for loss in losses):
+        return
+    late = [first >= (spans[0][0] + spans[-1][1]) / 2 for first, _ in spans]
+    ends = [(float(np.median(loss[0, :_FIRST_LOSSES])), float(np.median(loss[0, late]))) for loss in losses]
+    left = [last / first for first, last in ends]
+    if min(left) < _FALLEN and max(left) > _NOT_FALLEN:
+        a_words, b_words = (f"from {format_number(first)} to {format_number(last)}" for first, last in ends)
+        yield f"loss: {a_words} in A, but {b_words} in B, over steps {spans[0][0]} to {spans[-1][1]}"
+
+
+_MAX_LINES, _MAX_NAMES, _NO_LIMIT = 8, 4, 10**9
+"""The limits hold for each kind of difference, and for the names in each line."""
+
+
+def compare(a: Report, b: Report, *, everything: bool = False) -> tuple[list[str], bool]:
+    """The lines to print, and whether the runs differ."""
+    most_lines, most_names = (_NO_LIMIT, _NO_LIMIT) if everything else (_MAX_LINES, _MAX_NAMES)
+    layers, shared_steps = layer_changes(a, b, most_names)
+    lines = []
+    for found in (
+        model_changes(a, b, most_names),
+        setup_changes(a, b),
+        finding_changes(a, b),
+        ending_changes(a, b),
+        layers,
+        loss_change(a, b),
+    ):
+        changes = list(found)
+        lines += changes[:most_lines]
+        if len(changes) > most_lines:
+            lines.append(f"... and {len(changes) - most_lines} more of this kind; --all lists them")
+    about = [f"{side}: {run.path} {run.ending}: {run.verdict}" for side, run in (("A", a), ("B", b))]
+    remarks = [*_limits(a, b, shared_steps), *(_circumstances(a, b) if lines else ())]
+    return [*(lines or ["No difference."]), "", *about, *remarks], bool(lines)
+
+
+def _limits(a: Report, b: Report, shared_steps: bool) -> Iterator[str]:
+    """What could not be compared, so that "No difference" says no more than it knows."""
+    for side, run, other in (("A", a, b), ("B", b, a)):
+        if checks := list(dict.fromkeys(fault.check for fault in other.faults if not run.ran(fault.check))):
+            yield f"Not compared: the findings of {listing(checks)}, which {side} did not check."
+        if run.model is None:
+            yield f"Not compared: the model, settings and layers, as {side} is from GradWatch {run.package_version}."
+    if not shared_steps and a.model is not None and b.model is not None:
+        yield "Not compared: the layers, as the runs have no measured step in common."
+
+
+def _circumstances(a: Report, b: Report) -> Iterator[str]:
+    """List changed versions and options, which are no difference in the training but may explain one."""
+    for name in ("torch", "lightning"):
+        if name in a.setup and name in b.setup and a.setup[name] != b.setup[name]:
+            yield f"Also: {name} {a.setup[name]} -> {b.setup[name]}"
+    if a.package_version != b.package_version:
+        yield f"Also: GradWatch {a.package_version} -> {b.package_version}"
+    for name in ("ignore", "frozen", "patience", "explain", "skip_nonfinite"):
+        if name in a.options and name in b.options and a.options[name] != b.options[name]:
+            yield f"Also: GradWatch's {name} {a.options[name]} -> {b.options[name]}"

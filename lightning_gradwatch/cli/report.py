@@ -1,0 +1,305 @@
+"""Finds and reads a `report.json` of any release, and lines up the curves of two."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from ..errors import INTERNAL_ERROR
+from ..findings import Finding, Severity, worst_first
+from ..naming import listing
+from ..record.arrays import Floats
+from ..version import REPORT_SCHEMA, __version__
+
+_NAME, _USUAL_FOLDER = "report.json", "gradwatch"
+_DEEPEST = 8
+_MAX_BYTES = 128 << 20
+
+
+class NotOneReport(Exception):
+    """The text completes a sentence that begins with the path."""
+
+
+def load(run: str) -> tuple[str, bytes]:
+    """The file's path, as the user would write it, and its content."""
+    files, root = url_to_fs(run) if "://" in run else (LocalFileSystem(), os.path.expanduser(run))
+    if not run or not files.exists(root):
+        raise NotOneReport("does not exist")
+    if not files.isdir(root):
+        beside = run.removesuffix(".html") + ".json"
+        if run.endswith(".html") and files.exists(root.removesuffix(".html") + ".json"):
+            return load(beside)
+        with files.open(root, "rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise NotOneReport(f"is not a GradWatch report: it is larger than {_MAX_BYTES >> 20} MB")
+        return run, content
+    paths = [os.path.join(run, below) for below in _reports_below(files, root)]
+    if not paths:
+        raise NotOneReport(f"has no {_NAME} in or below it")
+    if len(paths) > 1:
+        raise NotOneReport(f"holds {len(paths)} runs; name one of {listing(paths)}")
+    return load(paths[0])
+
+
+def _reports_below(files: AbstractFileSystem, root: str) -> list[str]:
+    """Return paths relative to `root`.
+
+    Other tools write a `report.json` too, so those in GradWatch's folder come first.
+    """
+    for near in (f"{_USUAL_FOLDER}/{_NAME}", _NAME):
+        if files.isfile(f"{root}/{near}"):
+            return [near]
+    paths = (path for path in files.find(root, maxdepth=_DEEPEST) if posixpath.basename(path) == _NAME)
+    found = [path for path in (posixpath.relpath(path, root) for path in paths) if "/." not in f"/{path}"]
+    return sorted([path for path in found if path.endswith(f"{_USUAL_FOLDER}/{_NAME}")] or found)
+
+
+Span = tuple[int, int]
+"""The first and the last step of a bin."""
+_ENDINGS = {"running": "last wrote at", "finished": "finished at", "failed": "was stopped at"}
+
+
+class BadReport(Exception):
+    """A file cannot be read as a report. The message is one line, which names the file and what is wrong."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One tensor of the model, at the end of the run."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    requires_grad: bool
+    optimized: bool
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An optimizer's class, and the settings of each of its groups."""
+
+    name: str
+    groups: list[dict[str, Any]]
+
+
+@dataclass
+class _Point:
+    """One bin of a curve. 0.1.0 gives neither its mean nor its first step."""
+
+    step: int
+    min: float | None
+    max: float | None
+    mean: float | None = None
+    first_step: int | None = None
+
+
+@dataclass
+class _History:
+    """The curves of a run."""
+
+    grad_norm: list[_Point]
+    loss: list[_Point] = field(default_factory=list)
+    lr: dict[str, list[_Point]] = field(default_factory=dict)
+
+
+@dataclass
+class _Layers:
+    """The size of each layer's gradient and update, by bin."""
+
+    steps: list[Span]
+    grad_rms: dict[str, list[float | None]]
+    update_rms: dict[str, list[float | None]]
+
+
+@dataclass
+class _Stored:
+    """The fields of `report.json` that the commands use. Those with a default are missing from reports of 0.1.0."""
+
+    package_version: str
+    step: int
+    outcome: str
+    verdict: str
+    findings: list[Finding]
+    history: _History
+    interrupted: bool = False
+    checks: list[str] | None = None
+    model: dict[str, Parameter] | None = None
+    layers: _Layers | None = None
+    setup: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class Series(NamedTuple):
+    """Some named values over bins of steps. NaN was not measured."""
+
+    spans: list[Span]
+    rows: dict[str, Floats]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One run."""
+
+    path: str
+    package_version: str
+    step: int
+    ending: str
+    """How the run ended, such as "finished at step 99"."""
+    has_failed: bool
+    """An exception ended it, and no signal."""
+    verdict: str
+    checks: list[str] | None
+    findings: list[Finding]
+    """The findings, without those that a more severe one has superseded."""
+    grad_norm: Series
+    loss: Series
+    rates: dict[str, Series]
+    model: dict[str, Parameter] | None
+    optimizers: list[Optimizer] | None
+    setup: dict[str, Any]
+    options: dict[str, Any]
+    gradients: Series | None
+    """The gradients and the updates have a row for each layer."""
+    updates: Series | None
+
+    def ran(self, check: str) -> bool:
+        return self.checks is None or check in self.checks or check == INTERNAL_ERROR
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is not Severity.NOTE]
+
+
+def read_report(run: str) -> Report:
+    try:
+        path, content = load(run)
+    except NotOneReport as error:
+        raise BadReport(f"{run or repr(run)} {error}") from None
+    except Exception as error:  # each kind of file system has errors of its own
+        raise BadReport(f"{run} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise BadReport(f"{path} is not a GradWatch report, or is cut off: {error}") from None
+    if not isinstance(data, dict) or not {"schema_version", "package_version"} <= data.keys():
+        raise BadReport(f"{path} is not a GradWatch report")
+    if isinstance(schema := data["schema_version"], int) and schema > REPORT_SCHEMA:
+        raise BadReport(
+            f"{path} has schema {schema}, from the newer GradWatch {data['package_version']}; "
+            f"this one, {__version__}, reads schema {REPORT_SCHEMA}, so upgrade it"
+        )
+    if schema != REPORT_SCHEMA:
+        raise BadReport(f"{path} is not a GradWatch report: its schema_version is {schema!r:.40}")
+    try:
+        return _parsed(path, data)
+    except (msgspec.ValidationError, KeyError, ValueError) as error:
+        raise BadReport(f"{path} is damaged: {error!s:.200}") from None
+
+
+def _parsed(path: str, data: Mapping[str, Any]) -> Report:
+    stored = msgspec.convert(data, _Stored)
+    layers = stored.layers
+    ending = "was interrupted at" if stored.interrupted else _ENDINGS.get(stored.outcome, "ended at")
+    states = [item.get("state") for item in data["findings"]]
+    return Report(
+        path=path,
+        package_version=stored.package_version,
+        step=stored.step,
+        ending=f"{ending} step {stored.step}",
+        has_failed=stored.outcome == "failed" and not stored.interrupted,
+        verdict=stored.verdict,
+        checks=stored.checks,
+        findings=[
+            finding
+            for finding, state in zip(stored.findings, states, strict=True)
+            if not (state == "superseded" if state else _was_superseded(finding, stored.findings))
+        ],
+        grad_norm=_curve(stored.history.grad_norm),
+        loss=_curve(stored.history.loss),
+        rates={label: _curve(points) for label, points in stored.history.lr.items()},
+        model=stored.model,
+        optimizers=msgspec.convert(stored.setup.pop("optimizers", None), list[Optimizer] | None),
+        setup=stored.setup,
+        options={name: setting["value"] for name, setting in stored.options.items()},
+        gradients=_table(layers.steps, layers.grad_rms) if layers else None,
+        updates=_table(layers.steps, layers.update_rms) if layers else None,
+    )
+
+
+def _was_superseded(mild: Finding, findings: Sequence[Finding]) -> bool:
+    """Reports before 0.3.0 do not store a finding's state, so it is worked out from the later ones."""
+    worse = [f for f in findings if f.check == mild.check and f.severity.rank > mild.severity.rank]
+    worse = [f for f in worse if f.step >= mild.step and mild.resolved_at is None]
+    if mild.params:
+        return set(mild.params) <= {name for finding in worse for name in finding.params}
+    return any(finding.location == mild.location for finding in worse)
+
+
+def _curve(points: Sequence[_Point]) -> Series:
+    spans = [(point.step if point.first_step is None else point.first_step, point.step) for point in points]
+    return _table(spans, {key: [getattr(point, key) for point in points] for key in ("mean", "min", "max")})
+
+
+def _table(spans: list[Span], rows: Mapping[str, Sequence[float | None]]) -> Series:
+    return Series(spans, {name: np.array(row, float).reshape(len(spans)) for name, row in rows.items()})
+
+
+def align(a: Series, b: Series, names: Sequence[str], *, exactly: bool = False) -> tuple[list[Span], Floats, Floats]:
+    """The steps that both runs cover, and the mean of each run there, by name and bin. NaN is left out.
+
+    The longer run has wider bins, and the other may cover only the start of the last one. `exactly` drops that.
+    """
+    tables = [
+        np.array([series.rows[name] for name in names]).reshape(len(names), len(series.spans)) for series in (a, b)
+    ]
+    spans, columns = [], []
+    for members in _overlapping(a.spans, b.spans):
+        hulls = [
+            (series.spans[own[0]][0], series.spans[own[-1]][1]) for series, own in zip((a, b), members, strict=True)
+        ]
+        if hulls[0] == hulls[1] or not exactly:
+            spans.append((max(hulls[0][0], hulls[1][0]), min(hulls[0][1], hulls[1][1])))
+            columns.append([_mean(*part) for part in zip(tables, (a.spans, b.spans), members, strict=True)])
+    first, second = np.reshape(columns, (len(spans), 2, len(names))).transpose(1, 2, 0)
+    return spans, first, second
+
+
+def _overlapping(first: Sequence[Span], second: Sequence[Span]) -> list[tuple[list[int], list[int]]]:
+    """Groups of bins that overlap, as positions in each list. Those that only one run has are dropped."""
+    groups: list[tuple[list[int], list[int]]] = []
+    reach = -1
+    for (start, last), side, position in sorted(
+        (span, side, position) for side, spans in enumerate((first, second)) for position, span in enumerate(spans)
+    ):
+        if start > reach or not groups:
+            groups.append(([], []))
+        groups[-1][side].append(position)
+        reach = max(reach, last)
+    return [group for group in groups if all(group)]
+
+
+def _mean(table: Floats, spans: Sequence[Span], positions: list[int]) -> Floats:
+    values = table[:, positions]
+    weights = ~np.isnan(values) * np.array([spans[at][1] - spans[at][0] + 1 for at in positions])
+    with np.errstate(all="ignore"):
+        return (np.nan_to_num(values) * weights).sum(1) / weights.sum(1)
+
+
+def show(report: Report) -> tuple[list[str], bool]:
+    """The lines to print, and whether an error or a warning is open."""
+    lines = []
+    for finding in sorted(worst_first(report.findings), key=lambda finding: finding.severity is Severity.NOTE):
+        headline, *details = str(finding).split("\n")
+        lines += [headline, *details, f"  reported at step {finding.step}", ""]
+    lines += [f"GradWatch: {report.verdict}", f"The run {report.ending}: {report.path}"]
+    return lines, any(finding.resolved_at is None for finding in report.faults)

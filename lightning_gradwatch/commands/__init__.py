@@ -1,1 +1,0 @@
-"""What `gradwatch show` and `gradwatch compare` do."""

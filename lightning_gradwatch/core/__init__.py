@@ -1,1 +1,0 @@
-"""Plain data, and the few helpers that every layer uses. Nothing here imports torch."""

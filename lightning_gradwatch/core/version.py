@@ -1,5 +1,0 @@
-"""The version of the package, which the build reads from here."""
-
-__version__ = "0.2.0"
-REPORT_SCHEMA = 1
-"""Of `report.json`."""

@@ -1,0 +1,175 @@
+"""Where the observer reads gradients and weights: whole in this process, or as shards that the ranks add up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..compat.distributed import Shards
+from ..measure.norms import norms_or_none, read_squares
+from ..measure.readable import measurable
+from ..measure.statistics import read_sums, sums
+from ..measure.transfer import Reading
+from ..record.arrays import NO_GRAD, Floats, Mask
+from ..record.facts import HIDDEN_BY_SHARDING, Fact, Hidden
+from ..record.stats import LARGEST, SQUARES
+from .ranks import Ranks
+
+_COUPLE_THEIR_DECAY = ("SGD", "ASGD", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+
+
+class ParamGroup(NamedTuple):
+    """Parameters that share their settings, which `Params` describes."""
+
+    params: Sequence[Tensor]
+    lr: Any
+    scheduled: bool
+    weight_decay: Any = 0.0
+    decay_is_coupled: bool = False
+    eps: Any = None
+    base_lr: Any = None
+
+
+class GroupsOnly:
+    """Stands for an optimizer that the user may drop, without keeping its moments alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.kind, self.param_groups = type(optimizer), optimizer.param_groups
+
+
+class TensorSource:
+    """Reads tensors that are whole in this process."""
+
+    is_local = True
+    one_optimizer = False
+    """The loop's optimizers are wrappers that change, and all stand for the same one."""
+
+    def hidden(self) -> Hidden | None:
+        return None
+
+    def size(self, param: Tensor) -> int:
+        return param.numel()
+
+    def groups(self, optimizer: Optimizer) -> list[ParamGroup]:
+        kind = optimizer.kind if isinstance(optimizer, GroupsOnly) else type(optimizer)
+        coupled = kind.__module__.startswith("torch.") and kind.__name__ in _COUPLE_THEIR_DECAY
+        return [
+            ParamGroup(
+                *(group["params"], group.get("lr"), "initial_lr" in group, group.get("weight_decay", 0.0)),
+                *(coupled and not group.get("decoupled_weight_decay"), group.get("eps"), group.get("initial_lr")),
+            )
+            for group in optimizer.param_groups
+        ]
+
+    def gradients_are_complete(self) -> bool:
+        return True
+
+    def loss_scale(self) -> float | None:
+        """The factor by which the gradients are too large, if the strategy scales the loss itself."""
+        return None
+
+    def grad_norms(self, params: Sequence[Tensor]) -> Floats:
+        """`NO_GRAD` stands for None."""
+        return norms_or_none([measurable(param.grad) for param in params])
+
+    def statistics(self, params: Sequence[Tensor]) -> tuple[Reading[Floats], Mask, Reading[Floats]]:
+        """The sums of the gradients, which of them are None, and the squared norms of the weights."""
+        grads = [param.grad for param in params]
+        return read_sums(grads), np.array([grad is None for grad in grads], bool), read_squares(params)
+
+    def weights(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        """What this process holds of each."""
+        return tensors
+
+    def combine(self, tensors: list[Tensor | None], masks: Sequence[Mask], norms: Sequence[Floats]) -> None:
+        """Turn what was found in this process's part of the weights into what holds for the whole, in place."""
+
+
+class ShardedSource(TensorSource):
+    """Adds up each rank's numbers. No weights are gathered. Outside a meeting of the ranks it raises `NotMeasured`."""
+
+    is_local = False
+
+    def __init__(self, model: nn.Module, shards: Shards, ranks: Ranks) -> None:
+        self.one_optimizer = shards.one_optimizer
+        self._params, self._shards, self._ranks = list(model.parameters()), shards, ranks
+
+    def hidden(self) -> Hidden:
+        name = self._shards.name
+        if not self._ranks.is_syncing:
+            reason = f"{name} needs GradWatch at work on every rank"
+            return Hidden("alone", reason, "give every rank the same callbacks", frozenset(Fact))
+        reason = f"{name} keeps whole gradients, their histograms and the graph out of sight"
+        return Hidden(
+            "hidden", reason, f"run once in a single process, without {name}, to get the line", HIDDEN_BY_SHARDING
+        )
+
+    def size(self, param: Tensor) -> int:
+        return self._shards.size(param)
+
+    def groups(self, optimizer: Optimizer) -> list[ParamGroup]:
+        groups = super().groups(optimizer)
+        if not self.one_optimizer:
+            return groups
+        held = [param for param in self._params if self._shards.is_optimized(param)]
+        return [ParamGroup(held, max(group.lr or 0.0 for group in groups), any(group.scheduled for group in groups))]
+
+    def gradients_are_complete(self) -> bool:
+        return self._shards.at_step()
+
+    def loss_scale(self) -> float | None:
+        return self._shards.loss_scale()
+
+    def grad_norms(self, params: Sequence[Tensor]) -> Floats:
+        def measure() -> Floats:
+            grads, copies = self._gradients(params)
+            norms = norms_or_none(grads)
+            return np.array([np.where(norms == NO_GRAD, 0, norms**2) / copies, norms != NO_GRAD])
+
+        squares, present = self._ranks.add_up((2, len(params)), measure)
+        return np.where(present > 0, np.sqrt(squares), NO_GRAD)
+
+    def statistics(self, params: Sequence[Tensor]) -> tuple[Reading[Floats], Mask, Reading[Floats]]:
+        def measure() -> Floats:
+            grads, copies = self._gradients(params)
+            weights, weight_copies = _parts(self._shards.weight, params)
+            own = sums(grads)
+            largest = np.zeros((self._ranks.size, len(params)))  # a row for each rank turns a sum into a gather
+            largest[self._ranks.rank] = own[:, LARGEST]
+            squares = sums(weights)[:, SQUARES] / weight_copies
+            return np.array([squares, [grad is not None for grad in grads], *(own[:, :LARGEST].T / copies), *largest])
+
+        total = self._ranks.add_up((2 + LARGEST + self._ranks.size, len(params)), measure)
+        gradients = np.column_stack([*total[2 : 2 + LARGEST], total[2 + LARGEST :].max(0)])
+        return Reading(lambda: gradients), total[1] == 0, Reading(lambda: total[0])
+
+    def weights(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        return _parts(self._weight, tensors)[0]
+
+    def combine(self, tensors: list[Tensor | None], masks: Sequence[Mask], norms: Sequence[Floats]) -> None:
+        def measure() -> Floats:
+            copies = _parts(self._weight, tensors)[1]
+            return np.array([*masks, *(norm**2 / copies for norm in norms)])
+
+        total = self._ranks.add_up((len(masks) + len(norms), len(tensors)), measure)
+        for target, row in zip([*masks, *norms], total, strict=True):
+            target[:] = row > 0 if target.dtype == bool else np.sqrt(row)
+
+    def _gradients(self, params: Sequence[Tensor]) -> tuple[list[Tensor | None], Floats]:
+        self._shards.wait_for_gradients()
+        return _parts(self._shards.gradient, params)
+
+    def _weight(self, tensor: Tensor) -> tuple[Tensor | None, int]:
+        return self._shards.weight(tensor) if isinstance(tensor, nn.Parameter) else (tensor, self._ranks.size)
+
+
+def _parts(
+    read: Callable[[Tensor], tuple[Tensor | None, int]], tensors: Sequence[Tensor | None]
+) -> tuple[list[Tensor | None], Floats]:
+    """This rank's part of each tensor, and how many ranks hold that same part."""
+    parts = [(None, 1) if tensor is None else read(tensor) for tensor in tensors]
+    return [part for part, _ in parts], np.array([copies for _, copies in parts], float)

@@ -1,0 +1,309 @@
+"""What a checkpoint keeps of a watcher: plain, versioned data that loads without this package."""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from ..checks import CHECKS
+from ..errors import warn
+from ..findings import Finding
+from ..ledger.check import Check
+from ..ledger.confirmation import Clock, Tracker
+from ..ledger.entry import Entry, State
+from ..observe.resume import Loaded
+from ..record.history import Curve, LossHistory, ParamHistory, Point, Timeline
+from ..record.params import Params
+from .redaction import with_sources
+from .upgrade import FORMAT, upgrade
+from .watcher import Watcher
+
+_CURVES, _CURVES_BY_OPTIMIZER = ("loss", "norms", "update_ratios"), ("rates", "norms_by_optimizer")
+_POINT = np.dtype(
+    [
+        *((name, "<i8") for name in ("first_step", "last_step", "count")),
+        *((name, "<f8") for name in ("mean", "low", "high")),
+        ("nonfinite", "?"),
+    ]
+)
+
+
+def dump_timeline(timeline: Timeline, slots: Sequence[int]) -> dict[str, Any]:
+    """The arrays are compressed into text. As lists, they would be larger than a small model."""
+    history = timeline.params
+    levels, counts, states = (values[..., slots] for values in history.in_order(max(slots, default=-1) + 1))
+    with np.errstate(all="ignore"):
+        halves = np.where(counts > 0, levels, 0).astype("<f2")
+    return {
+        **{name: _dump_curve(getattr(timeline, name)) for name in _CURVES},
+        **{
+            name: {label: _dump_curve(curve) for label, curve in getattr(timeline, name).items()}
+            for name in _CURVES_BY_OPTIMIZER
+        },
+        "params": {
+            "widest": history.widest,
+            "starts": sorted(history.rows),
+            "steps": [history.first_step, history.last_step],
+            "levels": _packed(halves),
+            "counts": _packed(counts.astype("<f4")),
+            "states": _packed(states.astype("i1")),
+        },
+    }
+
+
+def parse_timeline(saved: Mapping[str, Any], size: int) -> Timeline:
+    """Read a stored timeline, whose slots are the positions among the checkpoint's `size` parameters."""
+    kept, history = saved["params"], ParamHistory()
+    history.widest, history.rows = _width(kept), {int(start): row for row, start in enumerate(kept["starts"])}
+    history.first_step, history.last_step = map(int, kept["steps"])
+    shape = 2, len(history.rows), size
+    history.counts = _unpacked(kept["counts"], "<f4").reshape(shape).copy()
+    history.sums = _unpacked(kept["levels"], "<f2").reshape(shape) * history.counts
+    history.states = _unpacked(kept["states"], "i1").reshape(shape[1:]).copy()
+    curves: dict[str, Any] = {name: _parse_curve(saved[name]) for name in _CURVES}
+    for name in _CURVES_BY_OPTIMIZER:
+        curves[name] = defaultdict(Curve, {str(label): _parse_curve(curve) for label, curve in saved[name].items()})
+    return Timeline(history, **curves)
+
+
+def restore_timeline(timeline: Timeline, saved: Timeline, slots: Sequence[int]) -> None:
+    """`slots` are those that the checkpoint's parameters have in this run. The observer keeps its `params`."""
+    history, kept = timeline.params, saved.params
+    vars(timeline).update(vars(replace(saved, params=history)))
+    vars(history).update(vars(kept))
+    for name in ("sums", "counts", "states"):
+        values = getattr(kept, name)
+        spread = np.zeros((*values.shape[:-1], max(slots, default=-1) + 1), values.dtype)
+        spread[..., slots] = values
+        setattr(history, name, spread)
+
+
+def _dump_curve(curve: Curve) -> dict[str, Any]:
+    rows = [tuple(getattr(point, name) for name in _POINT.names or ()) for point in curve.bins.values()]
+    return {"widest": curve.widest, "points": _packed(np.array(rows, _POINT))}
+
+
+def _parse_curve(saved: Mapping[str, Any]) -> Curve:
+    return Curve(_width(saved), [Point(*row) for row in _unpacked(saved["points"], _POINT).tolist()])
+
+
+def _width(saved: Mapping[str, Any]) -> int:
+    if (widest := int(saved["widest"])) < 1:
+        raise ValueError(f"a bin cannot be {widest} steps wide")
+    return widest
+
+
+def _packed(values: npt.NDArray[Any]) -> str:
+    return base64.b64encode(zlib.compress(values.tobytes(), 1)).decode()
+
+
+def _unpacked(text: str, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    try:
+        return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)
+    except zlib.error as error:
+        raise ValueError(f"the history cannot be unpacked: {error}") from None
+
+
+_GRADIENT_COLUMNS = ("steps", "is_none", "had_any", "had_nonzero", "log10_rms", "best", "first")
+_STREAK_COLUMNS = ("absent", "absent_since", "longest_gap", "zero_run", "zero_run_since", "nonzero_steps")
+_UPDATE_COLUMNS = (
+    "has_moved",
+    "lr_zero_since",
+    "unstepped_since",
+    "first_weight_rms",
+    "largest_update_rms",
+    "highest_lr",
+)
+_COLUMNS = (*_GRADIENT_COLUMNS, *_STREAK_COLUMNS, *_UPDATE_COLUMNS)
+"""The columns of `Params` that a resumed run continues."""
+_COLUMNS_OF_ONE_RUN = ("settled", "ignored", "dismissed")
+
+Number = bool | int | float
+
+
+@dataclass
+class _SavedEntry:
+    """The keys that a stored finding has beyond those of `Finding`."""
+
+    kind: str
+    state: State
+    flagged: list[str]
+
+
+@dataclass
+class _SavedMemory:
+    """One check's memory and clocks. Tensors go by name here, as their slots may differ in the next run."""
+
+    columns: dict[str, tuple[Number, dict[str, Number]]]
+    """Each column has the value that it starts with, and the values that differ from that."""
+    clocks: list[tuple[str, str, bool, Clock]] = field(default_factory=list)
+    """The kind of cause, the subject, whether that is a tensor, and the clock."""
+    history: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _SavedSignatures:
+    """What `resume_mismatch` compares."""
+
+    tensors: dict[str, tuple[int, str, tuple[str, str]]]
+    opening_rates: list[float]
+
+
+@dataclass
+class _Stored:
+    """The layout of the present format, apart from the findings and the timeline."""
+
+    step: int
+    watched_steps: int
+    names: list[str]
+    sizes: list[int]
+    history: dict[str, list[Number]]
+    tracks: list[tuple[int, float, float, list[float]]]
+    """Each optimizer's steps, its highest and its first gradient norm, and its latest norms."""
+    loss: tuple[float, float]
+    memory: dict[str, _SavedMemory]
+    skipped_steps: int = 0
+    signatures: _SavedSignatures | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint's state, after it has been validated."""
+
+    stored: _Stored
+    findings: list[Finding]
+    entries: list[_SavedEntry]
+    timeline: Timeline | None
+
+
+def dump(watcher: Watcher) -> dict[str, Any]:
+    live, measured, ledger, params = watcher.live, watcher.measured, watcher.ledger, watcher.live.params
+    histories = [reader.history for reader in live.optimizers.readers]
+    for history in histories:
+        history.fold()
+    watcher.publisher.history.catch_up()
+    slots = _parameters(params)
+    resume = watcher.observer.resume
+    return {
+        "format": FORMAT,
+        "step": int(watcher.current.number),
+        "watched_steps": int(measured.watched_steps(watcher.current.number)),
+        "skipped_steps": live.skipper.steps if live.skipper else 0,
+        "names": [params.names[slot] for slot in slots],
+        "sizes": params.size[slots].tolist(),
+        "history": {name: getattr(params, name)[slots].tolist() for name in _COLUMNS},
+        "findings": [_dump_entry(entry, params) for entry in ledger.entries],
+        "tracks": [[h.steps, float(h.peak), float(h.first), list(map(float, h.totals))] for h in histories],
+        "loss": [measured.loss.first, measured.loss.latest],
+        "memory": {name: _dump_memory(check, ledger.trackers[name], params) for name, check in ledger.checks.items()},
+        "signatures": resume.signatures() if resume and watcher.run.schedule else None,
+        "timeline": dump_timeline(measured.timeline, slots),
+    }
+
+
+def parse(state: Mapping[str, Any]) -> Saved | None:
+    """Validate a state in full before any of it is used. If it cannot be used, warn and return None."""
+    try:
+        if state["format"] not in (1, FORMAT):
+            _start_afresh(f"has format {state['format']!r}, and this version reads formats up to {FORMAT}")
+            return None
+        state = with_sources(upgrade(state))
+        stored = msgspec.convert(state, _Stored)
+        if {len(stored.sizes), *map(len, stored.history.values())} != {len(stored.names)}:
+            raise ValueError("its columns differ in length")
+        for check in CHECKS:
+            if check.history_type and (memory := stored.memory.get(check.name)):
+                memory.history = {key: msgspec.convert(one, check.history_type) for key, one in memory.history.items()}
+        return Saved(
+            stored,
+            findings=msgspec.convert(state["findings"], list[Finding]),
+            entries=msgspec.convert(state["findings"], list[_SavedEntry]),
+            timeline=parse_timeline(state["timeline"], len(stored.names)) if "timeline" in state else None,
+        )
+    except Exception as error:  # whatever is wrong with the state, it must not end the run
+        _start_afresh(f"is damaged ({type(error).__name__}: {error})")
+        return None
+
+
+def restore(watcher: Watcher, saved: Saved, loaded: Loaded | None) -> None:
+    live, measured, ledger = watcher.live, watcher.measured, watcher.ledger
+    params, stored = live.params, saved.stored
+    sizes = {(params.names[slot], int(params.size[slot])) for slot in _parameters(params)}
+    if odd := sorted(sizes ^ set(zip(stored.names, stored.sizes, strict=True))):
+        _start_afresh(f"belongs to a different model ({odd[0][0]} is not the same)")
+        return
+    slot_of = {name: slot for slot, name in enumerate(params.names)}
+    slots = [slot_of[name] for name in stored.names]
+    for column in stored.history.keys() & _COLUMNS:
+        getattr(params, column)[slots] = stored.history[column]
+    ledger.resumed_at = watcher.current.number
+    for finding, entry in zip(saved.findings, saved.entries, strict=True):
+        flagged = np.array([slot_of[name] for name in entry.flagged if name in slot_of], np.int64)
+        state = State.CARRIED_OVER if entry.state is State.OPEN else entry.state
+        ledger.entries.append(Entry(finding, entry.kind, flagged, state, is_from_checkpoint=True))
+    for name in stored.memory.keys() & ledger.checks.keys():
+        _restore_memory(ledger.checks[name], ledger.trackers[name], deepcopy(stored.memory[name]), slot_of)
+    for reader, (steps, peak, first, totals) in zip(live.optimizers.readers, stored.tracks, strict=False):
+        reader.history.steps, reader.history.peak, reader.history.first = steps, peak, first
+        reader.history.totals.extend(totals)
+    if stored.signatures and (resume := watcher.observer.resume):
+        is_rank_0 = live.run.ranks is None or live.run.ranks.rank == 0
+        resume.expect(vars(stored.signatures), loaded if is_rank_0 else None)
+    if saved.timeline:
+        restore_timeline(measured.timeline, saved.timeline, slots)
+    if live.skipper:
+        live.skipper.steps = stored.skipped_steps
+    measured.loss = LossHistory(*stored.loss)
+    measured.earlier_steps += stored.watched_steps
+
+
+def _dump_entry(entry: Entry, params: Params) -> dict[str, Any]:
+    flagged = [params.names[slot] for slot in entry.slots.tolist()]
+    return {**entry.finding.to_dict(), "kind": entry.kind, "state": entry.state.value, "flagged": flagged}
+
+
+def _dump_memory(check: Check, tracker: Tracker, params: Params) -> Any:
+    """Tensors that are reported already are left out, so that the resumed run has to show their fault again."""
+    memory = check.memory
+    pending = ~(memory.settled | memory.dismissed)
+    saved = _SavedMemory({}, history=memory.history)
+    for name, (_, fill) in list(memory.columns.items()):
+        values = memory.column(name, fill)
+        slots = np.flatnonzero(pending & (values != fill) & ~np.isnan(values)).tolist()
+        if slots and name not in _COLUMNS_OF_ONE_RUN:
+            saved.columns[name] = fill, {params.names[slot]: values[slot].item() for slot in slots}
+    for kind, clocks in tracker.clocks.items():
+        for subject, clock in clocks.items():
+            if isinstance(subject, str):
+                saved.clocks.append((kind, subject, False, clock))
+            elif pending[subject]:
+                saved.clocks.append((kind, params.names[subject], True, clock))
+    return msgspec.to_builtins(saved, enc_hook=lambda number: number.item())  # NumPy's scalars
+
+
+def _restore_memory(check: Check, tracker: Tracker, saved: _SavedMemory, slot_of: Mapping[str, int]) -> None:
+    check.memory.history.update(saved.history)
+    for column, (fill, values) in saved.columns.items():
+        for name in values.keys() & slot_of.keys():
+            check.memory.column(column, fill)[slot_of[name]] = values[name]
+    for kind, subject, is_tensor, clock in saved.clocks:
+        if not is_tensor or subject in slot_of:
+            tracker.clocks[kind][slot_of[subject] if is_tensor else subject] = clock
+
+
+def _parameters(params: Params) -> list[int]:
+    slots: list[int] = np.flatnonzero(params.exists & ~params.is_buffer).tolist()
+    return slots
+
+
+def _start_afresh(problem: str) -> None:
+    warn(f"GradWatch starts afresh: its state in the checkpoint {problem}")

@@ -1,1 +1,0 @@
-"""Connects a watcher to a Lightning Trainer."""

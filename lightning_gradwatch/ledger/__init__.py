@@ -1,0 +1,1 @@
+"""From suspicions to findings: confirmation, precedence, wording, and the plan for the next steps."""

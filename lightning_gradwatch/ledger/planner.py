@@ -1,0 +1,142 @@
+"""Decides how closely each step is measured."""
+
+from __future__ import annotations
+
+import math
+
+from ..options.schema import Options
+from ..record.facts import ORDINARY, SKIPPED, Plan
+from ..record.suspicion import Need
+
+_FIRST_AUDITS = (0, 1, 2)
+_FIRST_TRACES = (0, 1)
+"""One step shows a fault, and the next confirms it."""
+_SETTLED = 19
+"""By this step zero initialisations have opened, and a high learning rate has done its harm."""
+_LATER_TRACES = (199, 999, 4999, 24999)
+"""These traces find faults that begin late and have no outward sign. They thin out, so a long run pays little."""
+_TRACED_BOUNDARIES = 2
+"""What happens between epochs shows at the first two."""
+_BOUNDARY_SPACING = 20
+"""The fewest steps between two audits of a boundary, as an epoch may be one step long."""
+_DEFAULT_INTERVAL = 50
+_AUDIT_ALLOWANCE, _TRACE_ALLOWANCE = (200, 25), (60, 100)
+"""How many suspicions can ask for, and the steps that earn one back. They bound what a faulty model costs."""
+
+
+class _Allowance:
+    """Bounds the closer looks that suspicions can ask for, and earns a few back so that a late fault gets some."""
+
+    def __init__(self, most: int, steps_per_refill: int, step: int) -> None:
+        self._most, self._rate = most, 1 / steps_per_refill
+        self._left, self._step = float(most), step
+
+    def take(self, step: int) -> bool:
+        self._left = min(self._most, self._left + max(0, step - self._step) * self._rate)
+        self._step = step
+        allowed = self._left >= 1
+        self._left -= 1 if allowed else 0
+        return allowed
+
+    def next_due(self) -> int:
+        """The step by which one will have been earned back."""
+        return self._step + 1 + math.ceil(max(0, 1 - self._left) / self._rate)
+
+
+class Planner:
+    """Gives each step a plan, from a fixed timetable and from what suspicions ask for."""
+
+    def __init__(self, options: Options, first_step: int, log_every: int, *, fixed: bool) -> None:
+        """A `fixed` schedule ignores suspicions, so that all ranks keep to the same one."""
+        self._first = first_step
+        self.interval = options.log_every_n_steps or log_every or _DEFAULT_INTERVAL
+        self.every = options.check_every_n_steps
+        self._checks = bool(options.checks)
+        self._always = options.explain == "always"
+        self._fixed = fixed
+        self._requests: dict[int, Need] = {}
+        self._audits = _Allowance(*_AUDIT_ALLOWANCE, first_step)
+        self._traces = _Allowance(*_TRACE_ALLOWANCE, first_step)
+        self._boundaries = 0
+        self._last_boundary = -math.inf
+        self._boundary_wanted = False
+        self._boundary: tuple[int, bool] = (-1, False)
+        self._quiet_until = first_step
+        self._granted: tuple[int, Need] = (-1, Need.NOTHING)
+
+    def set_intervals(self, log_every: int, check_every: int) -> None:
+        self.interval, self.every, self._quiet_until = log_every, check_every, self._first
+
+    def request(self, need: Need, step: int) -> None:
+        if need and self._checks:
+            need = min(need, Need.REVIEW) if self._fixed else need
+            self._requests[step] = max(need, self._requests.get(step, need))
+            self._quiet_until = min(self._quiet_until, step - 1)
+
+    def request_boundary(self) -> None:
+        """Ask for a trace across the next epoch boundary."""
+        self._boundary_wanted = not self._fixed
+
+    def plan(self, step: int, *, ends_epoch: bool = False, ends_fit: bool = False) -> Plan:
+        if step < self._quiet_until and not ends_epoch and not ends_fit:
+            return ORDINARY if (step + 1) % self.every == 0 else SKIPPED
+        if ends_epoch and not ends_fit:
+            self._plan_boundary(step)
+        age = step - self._first
+        log = age == 0 or ends_fit or (step + 1) % self.interval == 0
+        compare = log or self._is_routine(step)
+        shared = compare or (step + 1) % self.every == 0
+        need = self._grant(step)
+        trace = self._checks and (self._always or age in _FIRST_TRACES or need is Need.TRACE)
+        trace |= self._checks and ((age in _LATER_TRACES and shared) or self._boundary == (step, True))
+        audit = compare or trace or need >= Need.AUDIT or self._boundary[0] == step
+        anchor = self._checks and (self.every == 1 or self._boundary[0] == step + 1) and self._audit_follows(step)
+        self._quiet_until = self._next_event(step) - 1
+        if self._fixed:  # there is nothing to trace, and what one rank measures all must
+            audit, trace, anchor = compare, False, False
+        check = shared or audit or anchor or bool(need)
+        review, anchor = audit or bool(need), anchor and not audit
+        return Plan(check, review, audit, trace, anchor, log, shared, compare)
+
+    def traces(self, step: int) -> bool:
+        """Whether a step will be traced, asked as the one before it ends."""
+        return step >= self._quiet_until and self.plan(step).trace
+
+    def _is_routine(self, step: int) -> bool:
+        age = step - self._first
+        return self._checks and (age in _FIRST_AUDITS or (age == _SETTLED and self.every == 1))
+
+    def _audit_follows(self, step: int) -> bool:
+        after = step + 1
+        planned = (after + 1) % self.interval == 0 or self._is_routine(after) or self._boundary[0] == after
+        return planned or self._requests.get(after, Need.NOTHING) >= Need.AUDIT
+
+    def _plan_boundary(self, step: int) -> None:
+        if self._boundary[0] > step or not self._checks:
+            return
+        trace = self._boundaries < _TRACED_BOUNDARIES or (self._boundary_wanted and self._traces.take(step))
+        if trace or step - self._last_boundary >= _BOUNDARY_SPACING:
+            self._boundary, self._last_boundary = (step + 1, trace), step
+        self._boundaries += 1
+        self._boundary_wanted = False
+
+    def _grant(self, step: int) -> Need:
+        """Settle the requests that are due. A step can be planned more than once, and pays only once."""
+        granted = self._granted[1] if self._granted[0] == step else Need.NOTHING
+        need = max([self._requests.pop(due) for due in list(self._requests) if due <= step], default=Need.NOTHING)
+        if need > granted:
+            if need is Need.TRACE and not self._traces.take(step):
+                self._requests[self._traces.next_due()] = need  # it is put off, and never dropped
+                need = Need.AUDIT
+            if need is Need.AUDIT and granted < Need.AUDIT and not self._audits.take(step):
+                need = Need.REVIEW
+        self._granted = step, max(need, granted)
+        return self._granted[1]
+
+    def _next_event(self, step: int) -> int:
+        """The first step from this one on that is not ordinary."""
+        if self._always or (self._granted[0] == step and self._granted[1]):
+            return step
+        fixed = (self._first + age for age in (*_FIRST_AUDITS, _SETTLED, *_LATER_TRACES))
+        logging = step + (-step - 1) % self.interval
+        return min(due for due in (logging, *fixed, self._boundary[0], *self._requests) if due >= step)

@@ -1,0 +1,92 @@
+"""Says which finding gives way when two are about the same fault."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import Enum, auto
+
+import numpy as np
+
+from ..record.step import StepRecord
+from ..record.suspicion import Suspicion
+from .entry import Entry
+
+_FIX_FIRST = "fix that first: "
+_MOST_OF_THE_MODEL = 0.5
+
+
+class Shared(Enum):
+    """What a root must have in common with a dependent finding to explain it, and what then happens."""
+
+    LINE = auto()
+    """Both are at the same line. The dependent is not reported."""
+    TENSORS = auto()
+    """The dependent is not reported for the tensors that the root names."""
+    MOST_OF_THE_MODEL = auto()
+    """The dependent is about the whole model, and is not reported if the roots name most of that."""
+    OPTIMIZER = auto()
+    """One optimizer trains both. If the dependent's cause `may_follow`, it refers to the root and takes its help."""
+
+
+_GRADIENT_FAULTS = ("no_grad", "zero_grad", "grad_erased", "stale_grad", "nonfinite_grad", "exploding_grad")
+_UPDATE_FAULTS = ("not_optimized", "not_updated", "unexpected_change", "rank_mismatch")
+_STOP_LEARNING = (*_GRADIENT_FAULTS, "dead_units", "vanishing_grad", *_UPDATE_FAULTS)
+
+EXPLAINS: tuple[tuple[tuple[str, ...], Shared, tuple[str, ...]], ...] = (
+    # The roots, what they must share, and the dependents. A root must be open, and must have begun no later.
+    (("no_grad", "vanishing_grad"), Shared.TENSORS, ("zero_grad",)),
+    ((*_STOP_LEARNING, "detached_loss"), Shared.LINE, ("detached_loss", "discarded_result")),
+    (_STOP_LEARNING, Shared.LINE, ("vanishing_grad", "collapsed_output")),
+    (_STOP_LEARNING, Shared.MOST_OF_THE_MODEL, ("update_size", "collapsed_output")),
+    (("no_grad",), Shared.OPTIMIZER, ("rank_mismatch",)),
+    (("stale_grad",), Shared.OPTIMIZER, ("exploding_grad",)),
+    (("exploding_grad",), Shared.OPTIMIZER, ("nonfinite_grad", "dead_units", "vanishing_grad", "update_size")),
+    (("exploding_grad", "dead_units"), Shared.OPTIMIZER, ("zero_grad",)),
+    (("exploding_grad", "zero_grad", "vanishing_grad"), Shared.OPTIMIZER, ("not_updated",)),
+    (("exploding_grad", "update_size", "loss_misuse"), Shared.OPTIMIZER, ("collapsed_output",)),
+)
+
+
+def give_way(check: str, suspicion: Suspicion, record: StepRecord, faults: Sequence[Entry]) -> Suspicion | None:
+    """Apply `EXPLAINS` to a suspicion. Returns what is left to report, if anything."""
+    began = record.step if suspicion.since is None else suspicion.since
+    earlier = [entry for entry in faults if entry.finding.check != check and entry.began <= began]
+    for root_checks, shared, dependents in EXPLAINS:
+        roots = [entry for entry in earlier if entry.finding.check in root_checks]
+        if check not in dependents or not roots:
+            continue
+        named = record.params.mask(np.concatenate([root.slots for root in roots]))
+        if shared is Shared.TENSORS:
+            suspicion = suspicion.narrowed(~named[suspicion.slots])
+            if not len(suspicion.slots):
+                return None
+        elif shared is Shared.LINE:
+            line = suspicion.cause.where.location
+            if line and any(root.finding.location == line for root in roots):
+                return None
+        elif shared is Shared.MOST_OF_THE_MODEL:
+            if record.params.share(named) > _MOST_OF_THE_MODEL:
+                return None
+        elif suspicion.cause.may_follow:
+            suspicion = _referring_to(
+                [root for root in roots if _share_an_optimizer(root, suspicion, record)], suspicion
+            )
+    return suspicion
+
+
+def _share_an_optimizer(root: Entry, suspicion: Suspicion, record: StepRecord) -> bool:
+    """A finding that names no tensor is about the whole model."""
+    if not len(root.slots) or not len(suspicion.slots):
+        return True
+    groups = [root.slots, *(one.slots for one in record.optimizers if np.isin(root.slots, one.slots).any())]
+    return bool(np.isin(suspicion.slots, np.concatenate(groups)).any())
+
+
+def _referring_to(roots: Sequence[Entry], suspicion: Suspicion) -> Suspicion:
+    if not roots:
+        return suspicion
+    root = min((entry.finding for entry in roots), key=lambda finding: finding.step)
+    behind = f"this follows from the `{root.check}` finding of step {root.step}"
+    advice = _FIX_FIRST + root.help.removeprefix(_FIX_FIRST)
+    return replace(suspicion, cause=replace(suspicion.cause, behind=behind, help=advice))

@@ -1,0 +1,131 @@
+"""Short names for numbers and for sets of parameters: the modules that they fill, and the groups that are logged."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+MAX_LAYERS = 16
+"""The groups of layers that are logged. More would crowd a dashboard."""
+
+
+def owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def part_of_a_block(name: str) -> str:
+    """Return a name that is the same for the layers that play one part in repeated blocks: `blocks.*.attention`."""
+    return re.sub(r"\d+", "*", name, count=1)
+
+
+def lineage(name: str) -> Iterator[str]:
+    """Yield `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    end = name.find(".")
+    while end >= 0:
+        yield name[:end]
+        end = name.find(".", end + 1)
+    yield name
+
+
+def text_digest(text: str) -> str:
+    """A one-way digest, by which a checkpoint recognises source code or values that it must not hold."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def format_number(value: float) -> str:
+    """Write a number briefly, such as 2.31, 0.003, 131, 1e-9 or 4.2e6."""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    if value == 0:
+        return "0"
+    if 1e-3 <= abs(value) < 1e4:
+        return f"{float(f'{value:.3g}'):g}"
+    mantissa, _, exponent = f"{value:.1e}".partition("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
+
+
+def listing(names: Sequence[str], most: int = 3) -> str:
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def spans_of(modules: Sequence[str]) -> list[str]:
+    """Three or more consecutive members of one list become `blocks.3 to blocks.7`."""
+    runs: list[list[str]] = []
+    for name in modules:
+        parent, dot, last = name.rpartition(".")
+        if runs and last.isdecimal() and runs[-1][-1] == f"{parent}{dot}{int(last) - 1}":
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return [text for run in runs for text in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run)]
+
+
+class NameTree:
+    """Finds the fewest modules that hold exactly some of a model's parameters."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._sizes = Counter(prefix for name in names for prefix in lineage(name))
+        self._repeats: Counter[str] = Counter()
+        for prefix, size in self._sizes.items():
+            self._repeats[_starred(prefix)] += size
+
+    def cover(self, names: Sequence[str]) -> list[str]:
+        chosen = Counter(prefix for name in names for prefix in lineage(name))
+        whole = (next((p for p in lineage(name) if chosen[p] >= self._sizes[p] > 0), name) for name in names)
+        modules = list(dict.fromkeys(whole))
+        starred: Counter[str] = Counter()
+        for module in modules:
+            starred[_starred(module)] += chosen[module]
+        # The same part of every block of a stack becomes one pattern.
+        exact = len(modules) > 3 and all(size == self._repeats[pattern] for pattern, size in starred.items())
+        return list(starred) if exact and len(starred) < len(modules) else modules
+
+
+def _starred(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)
+
+
+def layer_groups(names: Sequence[str], most: int) -> dict[str, list[int]]:
+    """Split parameters into at most `most` groups of neighbouring layers, as fine and as even as the limit allows."""
+    layers: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        layers.setdefault(owner(name) or name, []).append(index)
+    if len(layers) <= most:
+        return layers
+
+    def children(path: str, members: list[int]) -> list[tuple[str, list[int]]]:
+        below: dict[str, list[int]] = {}
+        for index in members:
+            layer = owner(names[index]) or names[index]
+            below.setdefault(next((p for p in lineage(layer) if len(p) > len(path)), path), []).append(index)
+        if len(below) == 1 and path not in below:
+            return children(*below.popitem())
+        return list(below.items())
+
+    # Each group is a run of sibling modules. Splitting the largest one again and again evens them out.
+    done: list[list[tuple[str, list[int]]]] = []
+    waiting = [(-len(names), 0, children("", list(range(len(names)))))]
+    while waiting and len(waiting) + len(done) < most:
+        _, _, run = heapq.heappop(waiting)
+        parts = children(*run[0]) if len(run) == 1 else run
+        if len(parts) == 1:
+            done.append(run)
+            continue
+        for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]):
+            heapq.heappush(waiting, (-sum(len(members) for _, members in half), half[0][1][0], half))
+    groups: dict[str, list[int]] = {}
+    for run in sorted([*done, *(run for _, _, run in waiting)], key=lambda run: run[0][1][0]):
+        first, last = run[0][0], run[-1][0]
+        label = first if len(run) == 1 else f"{first}-{last.rpartition('.')[2]}"
+        groups.setdefault(label, []).extend(index for _, members in run for index in members)
+    return groups

@@ -1,0 +1,202 @@
+"""Follows up a non-finite gradient: finds the rank at fault, and saves the step to a file that `replay` reads."""
+
+from __future__ import annotations
+
+import os
+from collections import UserDict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import fsspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..analysis.nonfinite import first_nonfinite
+from ..compat.modules import unwrapped
+from ..errors import warn
+from ..findings import Finding, without_password
+from ..ledger.entry import Entry
+from ..measure.readable import is_ordinary
+from ..naming import listing
+from ..observe.run import Run
+from ..observe.state import CurrentStep, LiveModel
+from ..outputs.files import Folder, free_name
+from ..record.step import NonFinite
+
+FORMAT = 1
+_MARK = "gradwatch_capture"
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
+_FIELDS = {
+    "loop": str,
+    "batches": list,
+    "precision": str,
+    "step": int,
+    "shapes": dict,
+    "trainable": list,
+    "in_eval_mode": list,
+}
+
+
+def capture_name(step: int, rank: int) -> str:
+    return f"capture_step{step}_rank{rank}.pt"
+
+
+def write_capture(
+    folder: str, step: int, rank: int, content: dict[str, Any], model: nn.Module, sizes: Mapping[str, int] | None
+) -> str:
+    """Returns the file's name. A sharded model has only its `sizes` saved, as no rank holds the weights."""
+    tensors = named_tensors(model) if sizes is None else {}
+    content = {
+        **content,
+        _MARK: FORMAT,
+        "step": step,
+        "rank": rank,
+        "batches": _storable(content["batches"]),
+        "weights": {name: tensor.detach().cpu() for name, tensor in tensors.items()} if sizes is None else None,
+        "shapes": {name: list(t.shape) for name, t in tensors.items()}
+        if sizes is None
+        else {name: [size] for name, size in sizes.items()},
+        "trainable": [unwrapped(name) for name, param in model.named_parameters() if param.requires_grad],
+        "in_eval_mode": [unwrapped(name) for name, module in model.named_modules() if not module.training],
+    }
+    return Folder(folder).write_new(capture_name(step, rank), partial(torch.save, content))
+
+
+def read_capture(path: str | os.PathLike[str]) -> dict[str, Any]:
+    with fsspec.open(os.fspath(path), "rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # the unpickler and the zip reader each have their own
+            raise ValueError(f"{path} is damaged, or is no capture: {type(error).__name__}") from error
+    if not isinstance(content, dict) or not isinstance(content.get(_MARK), int):
+        raise ValueError(f"{path} is not a file that `capture=True` wrote")
+    if content[_MARK] > FORMAT:
+        raise ValueError(
+            f"{path} has format {content[_MARK]}, and this version reads format {FORMAT}: upgrade the package"
+        )
+    if bad := [name for name, kind in _FIELDS.items() if not isinstance(content.get(name), kind)]:
+        raise ValueError(f"{path} is damaged: its field {bad[0]!r} is missing or of the wrong type")
+    return content
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and all buffers, also those that `state_dict` leaves out."""
+    found = (*model.named_parameters(), *model.named_buffers())
+    return {unwrapped(name): tensor for name, tensor in found if is_ordinary(tensor)}
+
+
+def _storable(value: Any) -> Any:
+    """What `weights_only=True` loads. A view is copied, or all of the data set behind it would be saved."""
+    if type(value) in _PLAIN:
+        return value
+    if type(value) in (Tensor, nn.Parameter):
+        return value.detach().to("cpu", copy=True).requires_grad_(value.requires_grad)
+    if type(value) in (list, tuple):
+        return type(value)(map(_storable, value))
+    if isinstance(value, (dict, UserDict)):
+        return {_storable(key): _storable(item) for key, item in value.items()}
+    raise TypeError(f"the batch holds a {type(value).__name__}, which `weights_only=True` could not load")
+
+
+_MAX_SHARED = 3
+
+
+@dataclass(frozen=True)
+class _Account:
+    """What one rank knows of the step."""
+
+    began: bool
+    finding: Finding | None
+    folder: str
+    """Return the folder of the reports. Only rank 0 knows it."""
+    taken: set[str]
+    """The files that were in that folder before any rank wrote its capture."""
+
+
+class FailingSteps:
+    """After averaging every rank has the bad gradient, and only those whose own batch made it know the cause."""
+
+    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
+        self._live = live
+        self._step = step
+        self._seen = 0
+        self._capture_is_due = self._live.options.capture
+
+    def follow_up(self, event: NonFinite, entry: Entry | None, on_every_rank: bool) -> None:
+        """`entry` is the one that the event has just opened on this rank, if it has."""
+        run, self._seen = self._live.run, self._seen + 1
+        rank = run.ranks.rank if run.ranks else 0
+        folder = self._folder() if self._capture_is_due and (rank == 0 or not on_every_rank) else ""
+        at_fault, taken = [rank], _names_in(folder)
+        if run.ranks and on_every_rank and self._seen <= _MAX_SHARED:
+            own = _Account(_began_here(event), entry.finding if entry else None, folder, taken)
+            accounts = run.ranks.share(f"nonfinite/{self._seen}", own)
+            began = {rank: account for rank, account in enumerate(accounts) if account and account.began}
+            at_fault = list(began) or list(range(run.ranks.size))
+            folder, taken = (accounts[0].folder, accounts[0].taken) if accounts[0] else ("", set())
+            if entry and began:
+                _adopt(entry, began)
+        if self._capture_is_due:
+            self._capture_is_due = False
+            if rank in at_fault:
+                self._capture(folder or self._folder(), rank, entry)
+            elif entry and folder:
+                _point_to(
+                    entry, f"{folder}/{free_name(capture_name(self._step.number, at_fault[0]), taken)}", self._live.run
+                )
+
+    def _folder(self) -> str:
+        batches = self._live.run.batches
+        try:
+            return batches.folder() if batches else ""
+        except Exception:  # a logger may need its server for that
+            return "gradwatch"
+
+    def _capture(self, folder: str, rank: int, entry: Entry | None) -> None:
+        params = self._live.params
+        if self._live.run.batches is None:
+            return
+        sizes = dict(compress(zip(params.names, params.size.tolist(), strict=True), ~params.is_buffer))
+        try:
+            content = self._live.run.batches.for_capture()
+            name = write_capture(
+                folder, self._step.number, rank, content, self._live.run.model, sizes if self._live.run.shards else None
+            )
+        except Exception as error:
+            warn(
+                f"GradWatch could not capture step {self._step.number}, and goes on without: "
+                f"{type(error).__name__}: {error}"
+            )
+            return
+        if entry:
+            _point_to(entry, f"{folder}/{name}", self._live.run)
+
+
+def _names_in(folder: str) -> set[str]:
+    try:
+        return Folder(folder).names() if folder else set()
+    except Exception:  # writing the capture fails too, and says why
+        return set()
+
+
+def _began_here(event: NonFinite) -> bool:
+    traced = event.trace is not None and first_nonfinite(event.trace, np.flatnonzero(event.params).tolist()) is not None
+    return traced or (event.batch is not None and event.batch.is_bad)
+
+
+def _adopt(entry: Entry, began: dict[int, _Account]) -> None:
+    known = [account.finding for account in began.values() if account.finding]
+    theirs = next((finding for finding in known if finding.location), known[0] if known else entry.finding)
+    ranks = f"{'rank' if len(began) == 1 else 'ranks'} {listing(list(map(str, began)), most=8)}"
+    entry.finding = replace(theirs, cause=f"{theirs.cause}; it began on {ranks}")
+
+
+def _point_to(entry: Entry, path: str, run: Run) -> None:
+    without = ", without the weights, which are sharded" if run.shards else ""
+    entry.finding = replace(
+        entry.finding, help=f"{entry.finding.help}; the step is saved for `replay` in {without_password(path)}{without}"
+    )

@@ -1,0 +1,290 @@
+"""Collects when each gradient is made, used and cleared, over a run of audited steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from ..compat.tensors import StoragePin, call_after_backward, has_storage, raw_values, storage_address
+from ..measure.norms import norms_or_none, read_norms
+from ..measure.readable import measurable
+from ..measure.transfer import Reading
+from ..record.arrays import Floats, Ints, Mask
+from ..record.step import GradEvents
+from ..trace.frames import here
+from .model import ParamRegistry
+from .optimizer_history import mark_dropped
+from .optimizers import GradReader, Phase
+from .state import CurrentStep, Feedback, LiveModel
+
+
+class BackwardHooks:
+    """A hook on each parameter, of which the first to fire marks the start of a backward pass."""
+
+    def __init__(
+        self, params: Iterable[Tensor], starts: Callable[[], bool], ends: Callable[[], None], guard: Callable[..., Any]
+    ) -> None:
+        """`starts` runs before any gradient is accumulated, and says whether `ends` should follow the pass."""
+
+        def pass_starts() -> None:
+            if starts():
+                call_after_backward(torch.compiler.disable(partial(guard, ends)))
+
+        @unserializable_hook
+        @torch.compiler.disable
+        def hook(grad: Tensor) -> None:
+            guard(pass_starts)
+
+        self._handles = [param.register_hook(hook) for param in params if param.requires_grad]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+
+_MAX_PASSES = 16
+_SAME_NORM = 1e-4
+
+
+class Look(NamedTuple):
+    """The gradients at one moment."""
+
+    identities: list[object]
+    norms: Reading[Floats]
+
+
+class GradLifetimes:
+    """Works on an unbroken run of audited batches, and starts afresh after any other batch."""
+
+    def __init__(self, registry: ParamRegistry, just_stepped: Mask) -> None:
+        self._registry = registry
+        self.size = len(registry.params)
+        self._norms: Floats = np.full(self.size, np.nan)
+        self._grads: list[object] = [None] * self.size
+        self._passes: list[Mask] = []
+        self._latest = np.zeros(self.size, bool)
+        """Fed by the last backward pass, and not stepped since."""
+        self._spent = just_stepped
+        """A step has used it, and it has not been cleared since."""
+        self._fresh = np.zeros(self.size, bool)
+        """No step has used it yet."""
+        self._lost = np.zeros(self.size, bool)
+        """These gradients were cleared between `backward()` and `optimizer.step()`."""
+        self._foreign = np.zeros(self.size, bool)
+        """These gradients are left from a pass that served another optimizer."""
+        self._mixed = np.zeros(self.size, bool)
+        """A pass for its own optimizer has added to such a leftover."""
+        self._added = np.zeros(self.size, bool)
+        """A backward pass has added to it since its last step."""
+        self._stepped = np.zeros(self.size, bool)
+        """These tensors have been stepped in this batch, with no backward pass since."""
+        self.events = self._no_events()
+
+    def next_batch(self) -> GradEvents:
+        events, self.events = self.events, self._no_events()
+        return replace(events, waiting=any(touched.any() for touched in self._passes))
+
+    def batch_starts(self) -> None:
+        self._stepped[:] = False
+
+    def is_unused(self, slot: int) -> bool:
+        return slot < self.size and bool(self._fresh[slot])
+
+    def before_backward(self) -> None:
+        before, same = self._read(self.look())
+        untouched = (same & (self._norms == before)) | np.isnan(before)
+        self._spent &= untouched
+        self._foreign &= untouched
+        self.events.discarded[:] |= self._forget(self._norms <= 0)
+
+    def look(self) -> Look:
+        tensors = self._registry.tensors[: self.size]
+        grads = [None if tensor is None or not tensor.is_leaf else measurable(tensor.grad) for tensor in tensors]
+        return Look(list(map(_identity, grads)), read_norms(grads))
+
+    def after_backward(self, look: Look, optimized: Mask, owner: Ints) -> None:
+        before, same = self._read(look)
+        touched = (self._norms > 0) & ((self._norms != before) | ~same)
+        empty_backward = not (self._norms >= 0)[(self._norms != before) | ~same].any()
+        self.events = replace(
+            self.events, passes=self.events.passes + 1, empty_backward=self.events.empty_backward or empty_backward
+        )
+        self._added |= touched
+        self._stepped &= ~touched
+        if len(set(owner[touched & optimized].tolist())) == 1:
+            self._mixed |= self._foreign & touched
+        self._latest = touched & optimized & np.isfinite(self._norms).all()
+        if np.isfinite(self._norms).all():  # dropping a batch that overflowed is no fault
+            self.events.received[:] |= touched
+            self._fresh |= touched
+            self._lost &= ~touched
+            self._passes = [*self._passes[-_MAX_PASSES:], touched & optimized]
+        else:
+            self._forget(~np.zeros(self.size, bool))
+
+    def before_step(self, slots: Ints, norms: Floats) -> None:
+        own, gone, same = np.zeros((3, self.size), bool)
+        own[slots] = True
+        gone[slots] = norms <= 0
+        for slot in slots.tolist():
+            tensor, known = self._registry.tensors[slot], self._grads[slot]
+            same[slot] = tensor is not None and known is not None and _is_the_same(known, tensor.grad)
+        self._forget(gone)
+        unchanged = same.copy()
+        unchanged[slots] &= abs(norms - self._norms[slots]) <= _SAME_NORM * abs(norms)
+
+        events, present = self.events, own & ~gone
+        events.dropped[:] |= gone & (self._latest | self._lost)
+        events.used[:] |= present
+        events.twice[:] |= present & self._stepped & unchanged
+        if (present & self._stepped & unchanged).any():
+            self.events = replace(events, twice_at=here())
+        events.stale[:] |= present & self._spent & ~self._stepped & ((self._added & same) | unchanged)
+        events.leftover[:] |= present & self._mixed & same
+
+        if self._passes and not (present | events.dropped & own | self._passes[-1] & own).any():
+            self._foreign |= self._passes.pop()  # it was meant for this optimizer, and reached only others
+        served = [touched for touched in self._passes if (touched & present).any()]
+        self._passes = [touched for touched in self._passes if not (touched & present).any()]
+        for touched in served:
+            self._foreign |= touched
+        for state in (self._latest, self._fresh, self._lost, self._foreign, self._mixed, self._added):
+            state[own] = False
+        self._spent[own] = self._stepped[own] = present[own]
+
+    def closure_runs_again(self, slots: Ints) -> None:
+        """A step has read these gradients, and its closure is about to start another backward pass."""
+        grads = [getattr(self._registry.tensors[slot], "grad", None) for slot in slots.tolist()]
+        if len(uncleared := slots[norms_or_none(grads) > 0]):
+            self.events.stale[uncleared] = True
+            self.events = replace(self.events, stale_in_closure=True)
+
+    def after_step(self) -> None:
+        self._read(self.look())
+
+    def _forget(self, gone: Mask) -> Mask:
+        """Returns the gradients among `gone` that no step had used."""
+        owed = np.logical_or.reduce([*self._passes, gone & False]) & gone
+        self._lost |= owed
+        for state in (*self._passes, self._fresh, self._spent, self._foreign, self._mixed, self._stepped):
+            state[gone] = False
+        lost: Mask = owed
+        return lost
+
+    def _read(self, look: Look) -> tuple[Floats, Mask]:
+        """Update the norms. Returns the earlier ones, and which gradients are still the same object."""
+        same = np.array([known == now for known, now in zip(self._grads, look.identities, strict=True)], bool)
+        before, self._grads, self._norms = self._norms, look.identities, look.norms.result()
+        return before, same
+
+    def _no_events(self) -> GradEvents:
+        received, discarded, dropped, used, stale, leftover, twice = np.zeros((7, self.size), bool)
+        return GradEvents(received, discarded, dropped, used, stale, leftover, twice)
+
+
+def _identity(grad: Tensor | None) -> object:
+    """Equal for the same gradient only, without keeping it alive. `swap_tensors` refuses a Python weak reference."""
+    if grad is None:
+        return None
+    held = raw_values(grad)
+    pin = StoragePin(held.untyped_storage()) if has_storage(held) else None
+    return id(grad), pin and pin.cdata, pin
+
+
+def _is_the_same(identity: Any, grad: Tensor | None) -> bool:
+    if grad is None or identity[0] != id(grad):
+        return False
+    return identity[1] is None or identity[1] == storage_address(raw_values(grad))
+
+
+class GradEventsCollector:
+    """In a loop that does not announce its backward passes, hooks on the parameters stay for one audited step."""
+
+    def __init__(self, live: LiveModel, step: CurrentStep, feedback: Feedback) -> None:
+        self._live = live
+        self._step = step
+        self._feedback = feedback
+        self.lifetimes: GradLifetimes | None = None
+        """The life cycles are lost, and this is None, after any step that was not audited."""
+        self.closure_ended: GradReader | None = None
+        """The optimizer whose closure has returned, with no backward pass since."""
+        self._hooks: BackwardHooks | None = None
+        self._in_backward = self._routine = False
+        self._last_pass: tuple[GradLifetimes, Look] | None = None
+        """On a routine logging step, what a backward pass left waits for the next transfer."""
+
+    def is_unused(self, slot: int) -> bool:
+        return self.lifetimes is not None and self.lifetimes.is_unused(slot)
+
+    def audit_starts(self) -> None:
+        self._in_backward = False
+        self._routine = (
+            self._live.run.automatic and self._step.plan.log and not self._step.plan.trace and self.lifetimes is None
+        )
+        if self.lifetimes is None:
+            just_stepped = self._live.params.nothing()
+            for reader in self._live.optimizers.readers:
+                just_stepped[reader.history.slots] |= reader.history.last_step == self._step.number - 1 >= 0
+            self.lifetimes = GradLifetimes(self._live.registry, just_stepped)
+        self.lifetimes.batch_starts()
+        if not self._live.run.automatic:
+            leaves = [tensor for tensor in self._live.registry.readable() if tensor is not None and tensor.is_leaf]
+            self._hooks = BackwardHooks(leaves, self.before_backward, self.after_backward, self._feedback.guard)
+
+    def before_backward(self) -> bool:
+        """Returns whether this begins a pass."""
+        reader, self.closure_ended = self.closure_ended, None
+        self._enter_last_pass()
+        if self.lifetimes and reader and reader.phase is Phase.UPDATING:
+            self.lifetimes.closure_runs_again(reader.history.slots)
+        if self._in_backward or self.lifetimes is None or self._live.optimizers.any_updating():
+            return False
+        self._in_backward = True
+        self.lifetimes.before_backward()
+        return True
+
+    def after_backward(self) -> None:
+        if self._in_backward and self.lifetimes:
+            self._last_pass = self.lifetimes, self.lifetimes.look()
+            if not self._routine:
+                self._enter_last_pass()
+        self._in_backward = False
+
+    def readings(self) -> Iterable[Reading[Any]]:
+        return [self._last_pass[1].norms] if self._last_pass else []
+
+    def before_update(self, reader: GradReader, norms: Floats) -> None:
+        self._enter_last_pass()
+        if self.lifetimes:  # a step that follows the end of an audited batch is seen too
+            self.lifetimes.before_step(reader.history.slots, norms * np.where(norms > 0, reader.scale, 1))
+
+    def after_update(self) -> None:
+        # Unscaling, clipping and some optimizers alter a gradient. A routine logging step can spare this read.
+        if self.lifetimes and self._step.audit_is_open and (not self._routine or self.lifetimes.events.stale.any()):
+            self.lifetimes.after_step()
+
+    def step_ends(self) -> GradEvents | None:
+        self._enter_last_pass()
+        events = self.lifetimes.next_batch() if self.lifetimes and self._step.audit_is_open else None
+        if events:
+            mark_dropped(self._live.params, events.dropped)
+        self.close()
+        return events
+
+    def close(self) -> None:
+        if self._hooks:
+            self._hooks.remove()
+        self._hooks = self._last_pass = None
+
+    def _enter_last_pass(self) -> None:
+        if self._last_pass:
+            (lifetimes, look), self._last_pass = self._last_pass, None
+            if lifetimes is self.lifetimes:
+                lifetimes.after_backward(look, self._live.params.optimized, self._live.optimizers.owner)

@@ -1,0 +1,250 @@
+"""Keeps the slots of `Params` in step with the tensors of a model whose structure may change."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..compat.modules import buffers_of, children_of, parameters_of, unwrapped
+from ..distributed.shards import TensorSource
+from ..measure.readable import has_memory, is_measurable
+from ..options.patterns import Pattern
+from ..record.arrays import Ints, Mask
+from ..record.params import Library, Params
+from ..record.trace import Where
+from ..trace.frames import here, package_of_file
+
+_DEFINING_METHODS = frozenset({"__init__", "forward", "training_step"})
+"""Whoever wrote one of these decides which parameters there are, and which are used."""
+_BUILDS_NAMES = frozenset({"setattr", "__setattr__", "add_module", "register_module"})
+
+
+def libraries_of(model: nn.Module) -> dict[int, Library]:
+    """Return the library of each parameter, by its id.
+
+    torch's own layers and containers belong to whoever holds them.
+    """
+    found: dict[int, Library] = {}
+    waiting: list[tuple[str, nn.Module, Library | None]] = [("", model, None)]
+    seen = {id(model)}
+    while waiting:
+        path, module, library = waiting.pop()
+        kind: type = type(module)
+        package, attributes = _author(kind), None
+        if package is not None and (library is None or not package):
+            library = Library(package, unwrapped(path)) if package else None
+            # What the user has attached to a library's model is the user's, and its code has never heard of it.
+            attributes = _attributes(kind) if package else None
+        for name, member in (*parameters_of(module).items(), *children_of(module).items()):
+            holder = library if attributes is None or name in attributes or not name.isidentifier() else None
+            if isinstance(member, nn.Module) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append((f"{path}.{name}" if path else name, member, holder))
+            elif isinstance(member, nn.Parameter) and holder:
+                found[id(member)] = holder
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _author(kind: type) -> str | None:
+    """The package that a class of module comes from: empty for the user's code, and None for torch and Lightning."""
+    for base in kind.__mro__[:-1]:
+        path = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+        if _DEFINING_METHODS & vars(base).keys() and (package := package_of_file(path)) is not None:
+            return package
+    return None
+
+
+@lru_cache(maxsize=256)
+def _attributes(kind: type) -> frozenset[str] | None:
+    """The names that the methods of a class mention, or None if they make names up."""
+    names: set[str] = set()
+    for base in (base for base in kind.__mro__ if _author(base)):
+        for method in vars(base).values():
+            if isinstance(method, FunctionType) and (code := getattr(inspect.unwrap(method), "__code__", None)):
+                names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
+                if method.__name__ == "__init__" and _BUILDS_NAMES & set(code.co_names):
+                    return None
+    return frozenset(names)
+
+
+_UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MAX_NEWBORN = 4096
+_NO_MODULE, _NO_TENSOR = nn.Module(), torch.empty(0, device="cpu")
+"""These stand for what has been deleted, until the next refresh."""
+
+
+class ParamRegistry:
+    """Lists every parameter, the buffers named in `frozen`, and the running means of normalisation layers."""
+
+    def __init__(self, model: nn.Module, params: Params, frozen: Sequence[Pattern], source: TensorSource) -> None:
+        self.model = model
+        self.params = params
+        self.tensors: list[Tensor | None] = []
+        self.slots: dict[int, int] = {}
+        self.slots_of_module: dict[int, list[int]] = {}
+        self.outdated = False
+        self.newcomers: list[int] = []
+        """The slots that got a new tensor at the last refresh."""
+        self.born_at: dict[int, Where] = {}
+        """Where parameters were made during the run, by id."""
+        self.new_birthplace = False
+        self._birthplaces: set[Where] = set()
+        self._homes: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._rows: dict[int, tuple[tuple[str, ...], str]] = {}
+        self._modules: dict[int, weakref.ref[nn.Module]] = {}
+        """Weak, so that a module which the user deletes is freed."""
+        self._registered_at: dict[int, Where] = {}
+        self._frozen = frozen
+        self._source = source
+        self._odd_gradients: set[int] = set()
+        self._lazy = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        params, rows, replaced_at = self.params, self._rows, dict(self.params.replaced_at)
+        found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
+        self._modules.clear()
+        self.newcomers = []
+        for name, tensor, module, key in self._walk():
+            found.setdefault(id(tensor), (tensor, module, key, []))[3].append(name)
+        vacant = {params.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
+        for slot in vacant.values():
+            self.tensors[slot] = None
+        known, self.slots, self.slots_of_module = self.slots, {}, {}
+        for identity, (tensor, module, key, names) in found.items():
+            slot = known.get(identity, vacant.get(names[0], len(self.tensors)))
+            if slot == len(self.tensors):
+                self.tensors.append(None)
+            if identity not in known:
+                self.newcomers.append(slot)
+                if identity in self._registered_at:
+                    replaced_at[slot] = self._registered_at[identity]
+            self.tensors[slot], self._homes[slot] = tensor, (weakref.ref(module), key)
+            rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
+            self.slots[identity] = slot
+            self.slots_of_module.setdefault(id(module), []).append(slot)
+        libraries = {self.slots[key]: found for key, found in libraries_of(self.model).items() if key in self.slots}
+        aliases, dtypes = [names for names, _ in rows.values()], [dtype for _, dtype in rows.values()]
+        params.rename(aliases, dtypes, replaced_at, libraries)
+        ready = [tensor if tensor is not None and not is_lazy(tensor) else None for tensor in self.tensors]
+        params.unreadable[:] = [self._is_unreadable(slot, tensor) for slot, tensor in enumerate(ready)]
+        ready = [None if odd else tensor for tensor, odd in zip(ready, params.unreadable.tolist(), strict=True)]
+        params.exists[:] = [tensor is not None for tensor in ready]
+        params.size[:] = [0 if tensor is None else self._source.size(tensor) for tensor in ready]
+        params.ndim[:] = [0 if tensor is None else tensor.ndim for tensor in ready]
+        params.fan_in[:] = [self._fan_in(slot, tensor) for slot, tensor in enumerate(ready)]
+        homes = list(map(self._home, self._homes))
+        params.is_pruned[:] = [_is_pruned(module, key) for module, key in homes]
+        params.is_buffer[:] = [key in buffers_of(module) for module, key in homes]
+        params.trainable[:] = [tensor is not None and tensor.requires_grad for tensor in self.tensors]
+        params.trainable[:] &= ~params.is_buffer
+        params.must_not_change[:] = [
+            any(pattern.matches(names) for pattern in self._frozen) for names in params.aliases
+        ]
+        self._lazy = any(tensor is not None and is_lazy(tensor) for tensor in self.tensors)
+        self._registered_at.clear()
+        self.outdated = False
+
+    def note_trainable(self, slots: Ints | int, requires_grad: Mask | bool) -> None:
+        self.params.trainable[slots] = requires_grad
+
+    def verify(self) -> None:
+        """Catch the changes that no registration hook announces."""
+        for slot, (tensor, (module, key)) in enumerate(zip(self.tensors, map(self._home, self._homes), strict=True)):
+            if key in buffers_of(module):
+                if tensor is not buffers_of(module)[key]:
+                    self.outdated = True
+            elif tensor is not None and (
+                _parameter(module, key) is not tensor
+                or (self._lazy and not self.params.exists[slot] and not self.params.unreadable[slot])
+            ):
+                self.outdated = True
+
+    def leave_out(self, tensors: Iterable[Tensor]) -> None:
+        """Stop reading tensors whose gradients cannot be measured."""
+        self._odd_gradients.update(slots := self.slots_of(tensors))
+        self.params.exists[slots], self.params.unreadable[slots], self.outdated = False, True, True
+
+    def readable(self) -> list[Tensor | None]:
+        present = zip(self.tensors, self.params.exists.tolist(), strict=True)
+        return [t if exists and t is not None and not t.is_meta and has_memory(t) else None for t, exists in present]
+
+    def slots_of(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Return the slots of those tensors that belong to the model."""
+        return [self.slots[id(tensor)] for tensor in tensors if id(tensor) in self.slots]
+
+    def has_units(self, slot: int) -> bool:
+        """Whether each row of a parameter is known to be one output unit of a layer."""
+        module, key = self._home(slot)
+        return key == "weight" and isinstance(module, _UNIT_LAYERS)
+
+    def all_names(self) -> list[str]:
+        buffers = [unwrapped(name) for name, _ in self.model.named_buffers(remove_duplicate=False)]
+        return [*(name for names in self.params.aliases for name in names), *buffers]
+
+    def registered(self, module: nn.Module, name: str, value: Any) -> None:
+        """Learn of a new or replaced parameter or submodule, and its line, as it happens."""
+        if id(module) in self._modules:
+            self.outdated = True
+            if value is not None:
+                members = value.parameters() if isinstance(value, nn.Module) else [value]
+                self._registered_at.update(dict.fromkeys(map(id, members), here()))
+        elif isinstance(value, nn.Parameter):
+            if len(self.born_at) >= _MAX_NEWBORN:
+                self.born_at.clear()
+            self.born_at[id(value)] = where = here()
+            self.new_birthplace |= where not in self._birthplaces and where.location is not None
+            self._birthplaces.add(where)
+
+    def _home(self, slot: int) -> tuple[nn.Module, str]:
+        reference, key = self._homes[slot]
+        module = reference()
+        return _NO_MODULE if module is None else module, key
+
+    def _deleted(self, module: int, reference: object) -> None:
+        """Let go of a module's weights at once, as the user may need the memory before the next step."""
+        self.outdated = True
+        for slot in self.slots_of_module.get(module, ()):
+            if not self.params.optimized[slot] and len(self.params.aliases[slot]) == 1:
+                self.slots.pop(id(self.tensors[slot]), None)
+                self.tensors[slot] = _NO_TENSOR
+
+    def _is_unreadable(self, slot: int, tensor: Tensor | None) -> bool:
+        if tensor is None or not self._source.is_local:
+            return False
+        return slot in self._odd_gradients or not (is_measurable(tensor) or tensor.is_meta)
+
+    def _fan_in(self, slot: int, tensor: Tensor | None) -> int:
+        return math.prod(tensor.shape[1:]) if tensor is not None and tensor.ndim > 1 and self.has_units(slot) else 0
+
+    def _walk(self) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            self._modules[id(module)] = weakref.ref(module, partial(self._deleted, id(module)))
+            prefix = f"{name}." if (name := unwrapped(path)) else ""
+            for key, param in parameters_of(module).items():
+                if param is not None:
+                    yield prefix + key, param, module, key
+            for key, buffer in buffers_of(module).items():
+                running = key == "running_mean" and _parameter(module, "weight") is not None
+                if buffer is not None and (running or any(p.matches([prefix + key]) for p in self._frozen)):
+                    yield prefix + key, buffer, module, key
+
+
+def _is_pruned(module: nn.Module, key: str) -> bool:
+    """`torch.nn.utils.prune` renames the parameter and puts a mask beside it. `spectral_norm` only renames it."""
+    return key.endswith("_orig") and key.removesuffix("_orig") + "_mask" in buffers_of(module)
+
+
+def _parameter(module: nn.Module, key: str) -> Tensor | None:
+    return parameters_of(module)[key] if key in parameters_of(module) else None  # noqa: SIM401 (TorchScript's have no `get`)

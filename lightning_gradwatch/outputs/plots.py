@@ -1,0 +1,209 @@
+"""Draws the map of gradient size by layer and step, if matplotlib is installed."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..errors import no_warnings
+from ..naming import NameTree, layer_groups, owner, part_of_a_block
+from ..record.arrays import Floats, Ints
+from ..record.history import GRADIENT, GradState, ParamHistory, Timeline
+from ..record.params import Params
+from ..record.stats import joint_level
+
+HINT = "pictures need matplotlib: pip install matplotlib"
+NONFINITE_COLOUR = "#ff4fd8"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One image."""
+
+    png: bytes
+
+    @property
+    def pixels(self) -> npt.NDArray[np.uint8]:
+        """Height by width by RGB."""
+        from PIL import Image
+
+        return np.array(Image.open(io.BytesIO(self.png)).convert("RGB"))
+
+
+def can_draw() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+@contextmanager
+def new_figure(width: float, height: float) -> Iterator[Any]:
+    """A figure that pyplot never hears of, in a style of its own, and in which `$` in a name is only a `$`."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    # A missing glyph is no reason to speak up. The lock that comes with that guards the style too, which is global.
+    with no_warnings(), style.context(["default", {"text.parse_math": False, "font.size": 9}]):
+        yield Figure((width, height), dpi=110, layout="constrained")
+
+
+def as_picture(figure: Any) -> Picture:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from PIL import Image
+
+    canvas: Any = FigureCanvasAgg(figure)
+    canvas.draw()
+    png, size = io.BytesIO(), canvas.get_width_height()
+    Image.frombuffer("RGBA", size, canvas.buffer_rgba(), "raw", "RGBA", 0, 1).save(png, "png")
+    # A figure is full of cycles, so its pixels would otherwise stay until the next full garbage collection.
+    figure.clear()
+    vars(canvas).pop("renderer", None)
+    return Picture(png.getvalue())
+
+
+_MAX_ROWS, _MAX_FLAGGED_ROWS, _MAX_ODD_ROWS = 28, 12, 6
+_NEIGHBOURS = 3
+"""A block is compared with this many on either side. Their median follows a trend, and not one odd block."""
+_ODD_ORDERS = 1.0
+_LASTING_BINS = 3
+_NO_LEVEL = -50.0
+"""Stands in for a gradient that is absent, so that it is far from any that is there."""
+
+
+class Row(NamedTuple):
+    """Some neighbouring parameters."""
+
+    label: str
+    checks: str
+    """The checks that flag the row."""
+    is_odd: bool
+    slots: list[int]
+
+
+def choose_rows(table: Params, flagged: Mapping[str, Sequence[str]], levels: Floats) -> list[Row]:
+    """`levels` is by bin and slot."""
+    slots = np.flatnonzero(table.real).tolist()
+    names = [table.names[slot] for slot in slots]
+    tree = NameTree(names)
+    checks = [", ".join(dict.fromkeys(flagged.get(name, ()))) for name in names]
+    has_room = len(set(map(owner, names))) <= _MAX_ROWS
+    odd = set() if has_room else _odd_ones(names, checks, table.size[slots].tolist(), levels[:, slots])
+
+    def kind_of(position: int) -> tuple[str, bool]:
+        return checks[position], position in odd
+
+    order = list(range(len(names)))
+    if len(list(groupby(checks))) > 2 * _MAX_FLAGGED_ROWS:  # scattered all over the model
+        order.sort(key=checks.__getitem__)
+    rows = []
+    for (flags, is_odd), group in groupby(order, kind_of):
+        run = list(group)
+        share = max(1, round(_MAX_ROWS * len(run) / len(names)))
+        for label, members in layer_groups([names[at] for at in run], share).items():
+            chosen = [names[run[member]] for member in members]
+            if (flags or is_odd or len(set(map(owner, chosen))) == 1) and len(whole := tree.cover(chosen)) == 1:
+                label = whole[0]
+            rows.append(Row(label, flags, is_odd, [slots[run[member]] for member in members]))
+    return rows
+
+
+def _odd_ones(names: Sequence[str], checks: Sequence[str], sizes: Sequence[int], levels: Floats) -> set[int]:
+    """The parameters of the few stretches of layers that stand out most from their like in the blocks around."""
+    levels, distance = np.nan_to_num(levels, nan=_NO_LEVEL), np.zeros(len(names))
+    for peers in _peers(names, sizes):
+        padded = np.pad(levels[:, peers], ((0, 0), (_NEIGHBOURS, _NEIGHBOURS)), mode="reflect")
+        gaps = abs(levels[:, peers] - np.median(sliding_window_view(padded, 2 * _NEIGHBOURS + 1, 1), -1))
+        distance[peers] = sliding_window_view(gaps, min(_LASTING_BINS, len(gaps)), 0).min(-1).max(0)
+    # A layer is as odd as its largest tensor. The gradient of a bias may be mere rounding noise.
+    largest: dict[str, int] = {}
+    for position, name in enumerate(names):
+        if sizes[position] > sizes[largest.setdefault(owner(name), position)]:
+            largest[owner(name)] = position
+    scores = [0.0 if flags else distance[largest[owner(name)]] for name, flags in zip(names, checks, strict=True)]
+    stretches = [
+        list(run) for is_odd, run in groupby(range(len(names)), lambda at: scores[at] >= _ODD_ORDERS) if is_odd
+    ]
+    stretches.sort(key=lambda run: -max(scores[at] for at in run))
+    return {position for run in stretches[:_MAX_ODD_ROWS] for position in run}
+
+
+def _peers(names: Sequence[str], sizes: Sequence[int]) -> list[list[int]]:
+    """Parameters that play the same part in repeated blocks: by their names, or else by their kind and size."""
+    by_name: defaultdict[str, list[int]] = defaultdict(list)
+    for position, name in enumerate(names):
+        by_name[part_of_a_block(name)].append(position)
+    by_size: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    for position in sorted(at for peers in by_name.values() if len(peers) <= _NEIGHBOURS for at in peers):
+        by_size[names[position].rpartition(".")[2], sizes[position]].append(position)
+    return [peers for peers in (*by_name.values(), *by_size.values()) if len(peers) > _NEIGHBOURS]
+
+
+_LONGEST_LABEL = 44
+_STATES = {
+    GradState.NONE: ("no gradient (None)", "#d7191c"),
+    GradState.ZERO: ("exactly zero", "#ff9f1c"),
+    GradState.NONFINITE: ("NaN or Inf", NONFINITE_COLOUR),
+    GradState.UNTRAINED: ("not being trained", "#d9d9d9"),
+}
+
+
+def draw(timeline: Timeline, table: Params, flagged: Mapping[str, Sequence[str]]) -> Picture | None:
+    if not can_draw() or not timeline.params.rows or not table.real.any():
+        return None
+    from matplotlib.colors import ListedColormap
+    from matplotlib.patches import Patch
+
+    levels, states = _cells(timeline.params, table)
+    rows, spans = choose_rows(table, flagged, levels), timeline.params.spans()
+    members = np.concatenate([row.slots for row in rows])
+    starts = np.cumsum([0, *(len(row.slots) for row in rows)])[:-1]
+    levels = joint_level(levels[:, members], table.size[members], starts).T
+    states = np.maximum.reduceat(states[:, members], starts, -1).T
+    ordinary = np.ma.masked_where(~np.isfinite(levels) | (states == GradState.NONFINITE), levels)
+    top = float(np.ceil(ordinary.max())) if ordinary.count() else 0.0
+    bottom = min(top - 4, max(top - 12, float(np.floor(ordinary.min())))) if ordinary.count() else -4.0
+    with new_figure(9.6, 1.7 + 0.21 * max(len(rows), 6)) as figure:
+        axes = figure.subplots()
+        # Unlike `imshow`, a mesh needs no buffers of floats as large as the picture.
+        grid = np.arange(len(spans) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
+        image = axes.pcolormesh(*grid, ordinary, cmap="YlGnBu", vmin=bottom, vmax=top)
+        axes.invert_yaxis()
+        for state, (_, colour) in _STATES.items():
+            only = np.ma.masked_where((states != state) | ~np.ma.getmaskarray(ordinary), states)
+            axes.pcolormesh(*grid, only, cmap=ListedColormap([colour]))
+        labels = [_shortened(row.label) + (f"  [{row.checks}]" if row.checks else "") for row in rows]
+        axes.set_yticks(range(len(rows)), labels)
+        axes.hlines(np.arange(len(rows) - 1) + 0.5, -0.5, len(spans) - 0.5, colors="white", linewidth=0.8)
+        for tick, row in zip(axes.get_yticklabels(), rows, strict=True):
+            weight = "bold" if row.checks or row.is_odd else "normal"
+            tick.set(color="#b3120f" if row.checks else "#333333", fontweight=weight)
+        ticks = np.unique(np.linspace(0, len(spans) - 1, 11).round().astype(int))
+        axes.set_xticks(ticks, [str(spans[tick][0]) for tick in ticks])
+        is_even = len(set(np.diff([first for first, _ in spans]))) < 2
+        axes.set(xlabel="step" + ("" if is_even else " (not to scale)"), title="Gradient flow")
+        figure.colorbar(image, ax=axes, label="gradient RMS", format="1e%g", pad=0.01, ticks=np.arange(bottom, top + 1))
+        legend = [Patch(color=colour, label=label) for label, colour in _STATES.values()]
+        figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
+        return as_picture(figure)
+
+
+def _cells(history: ParamHistory, table: Params) -> tuple[Floats, Ints]:
+    """Return the cells by bin and slot. Where a parameter's optimizer did not step, its cell repeats the one before."""
+    all_levels, _, states = history.in_order(len(table))
+    levels = all_levels[GRADIENT]
+    for now in range(1, len(levels)):
+        waits = np.isnan(levels[now]) & (states[now] == GradState.UNSEEN) & table.learning
+        levels[now, waits], states[now, waits] = levels[now - 1, waits], states[now - 1, waits]
+    return levels, np.maximum(states, GradState.UNTRAINED)
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= _LONGEST_LABEL else "…" + label[1 - _LONGEST_LABEL :]

@@ -1,0 +1,87 @@
+"""The kinds of evidence that checks ask for, the jobs that checks belong to, and the plan of what a step measures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the observer does on one step."""
+
+    check: bool = True
+    """Take the norms."""
+    review: bool = False
+    """Run the checks, even if nothing has changed."""
+    audit: bool = False
+    """Take full statistics and fingerprints, and follow each gradient's life."""
+    trace: bool = False
+    anchor: bool = False
+    """Fingerprint the weights after the update, because the next step is audited."""
+    log: bool = False
+    shared: bool = True
+    """Every rank checks this step, whatever it suspects."""
+    compare: bool = False
+    """Every rank audits this step."""
+
+
+ORDINARY = Plan()
+SKIPPED = Plan(check=False, shared=False)
+
+
+class Job(Enum):
+    """What one of the focused monitors does. `GradWatch` does all three."""
+
+    STATISTICS = "gradient statistics"
+    HEALTH = "gradient checks"
+    CHANGE = "update and change checks"
+
+
+class Fact(Enum):
+    """Each has one collector, and fills the fields of a `StepRecord` that are named here."""
+
+    GRADIENTS = auto()
+    """The norm of each gradient on every checked step: `params`, `optimizers` and `nonfinite`."""
+    TRACE = auto()
+    """`trace`: the operations of a step, with their lines. Also `inputs`."""
+    NONFINITE_CAUSE = auto()
+    """`nonfinite.bad_weights` and `nonfinite.trace`."""
+    GRAD_EVENTS = auto()
+    """`events`: when each gradient was made, used and cleared."""
+    WEIGHT_CHANGES = auto()
+    """`changes` and `weights`."""
+    OUTSIDE_WRITES = auto()
+    """`touched`: in-place writes on steps that are not audited."""
+    UNUSED_GRADIENTS = auto()
+    """`loose_gradient` and `params.unstepped_since`."""
+    IDLE_UNITS = auto()
+    """`idle_units` and `active_layers`."""
+    UNREGISTERED = auto()
+    """`unregistered`."""
+    DDP_REDUCTION = auto()
+    """`fatal_unused`."""
+    RANK_DIFFERENCES = auto()
+    """`mismatch` and `unreduced`."""
+    SCHEDULE = auto()
+    """`schedule`."""
+    MODES = auto()
+    """`eval_parts` and `validation`."""
+    RESUME = auto()
+    """`resume`."""
+    STATISTICS = auto()
+    """What is logged. No check reads it."""
+
+
+HIDDEN_BY_COMPILING = frozenset({Fact.TRACE})
+HIDDEN_BY_SHARDING = frozenset(Fact) - {Fact.GRADIENTS, Fact.WEIGHT_CHANGES, Fact.UNUSED_GRADIENTS, Fact.STATISTICS}
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """Something about the setup that keeps facts out of sight, and what the user can do about it."""
+
+    kind: str
+    reason: str
+    help: str
+    facts: frozenset[Fact] = frozenset()

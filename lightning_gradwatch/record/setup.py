@@ -1,0 +1,83 @@
+"""What a record says of the run's setup: its schedulers, the modes of its modules, and what a resume restored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .trace import Where
+
+
+@dataclass(frozen=True)
+class SchedulerState:
+    """One scheduler, at the moment of an update."""
+
+    name: str
+    interval: str
+    """"step" or "epoch" if the Trainer steps it, and otherwise empty."""
+    frequency: int
+    position: int
+    """How often it has been stepped, in this fit and those that it resumes."""
+    rate: float
+    """The learning rate that the update uses."""
+    own_rate: float
+    """The one that the scheduler has set, or NaN."""
+    base_rate: float
+    length: int | None = None
+    """After how many steps of its own it ends, if it says."""
+    length_name: str = ""
+    drives_another: bool = False
+    """The scheduler's optimizer is no longer the Trainer's, and the one that has taken over has no scheduler."""
+    is_duplicate: bool = False
+    """The scheduler is the second of its kind on one optimizer, while another optimizer has none."""
+    mode: str = ""
+    """A scheduler that waits for a plateau has the mode "min" or "max", and a metric that it watches."""
+    monitor: str = ""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The schedulers, and the length of the run that they have to fit. That is the whole recipe's, if it is known."""
+
+    schedulers: tuple[SchedulerState, ...]
+    epoch: int
+    epochs: int | None
+    steps: int | None
+    is_cut_short: bool
+    """The fit will end before the recipe does, as a trial does."""
+
+
+@dataclass(frozen=True)
+class EvalPart:
+    """A module that is in eval mode as a whole while an optimizer trains it."""
+
+    name: str
+    slots: tuple[int, ...]
+    affected: tuple[str, ...]
+    """The classes of its layers that behave differently in that mode."""
+
+
+@dataclass(frozen=True)
+class TrainModeCall:
+    """An operation that behaved as in training during validation."""
+
+    is_dropout: bool
+    """Otherwise it is a batch normalisation."""
+    where: Where
+    ignores_the_mode: bool
+    """The call is to a function, and does not pass the mode on."""
+    is_deliberate: bool
+
+
+@dataclass(frozen=True)
+class ResumeMismatches:
+    """What is not as the checkpoint had it."""
+
+    saved: tuple[str, ...] = ()
+    """Parameters and buffers that the checkpoint holds."""
+    unsaved: tuple[str, ...] = ()
+    """Tensors that it does not hold."""
+    lost_state: tuple[str, ...] = ()
+    """The optimizers that had a state and have none."""
+    rate: tuple[float, float] | None = None
+    """The learning rate that was saved, and the one in use."""
+    schedule_restarted: bool = False

@@ -1,0 +1,220 @@
+"""One watched fit: sets a watcher up for a Trainer, and tells it where each batch stands."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from ..compat import trainer as compat
+from ..compat.packages import is_a, package_of
+from ..distributed.ranks import Ranks
+from ..distributed.topology import Topology, detect, in_process_group
+from ..engine.watcher import Watcher
+from ..errors import WHOLE, Boundary
+from ..measure.readable import is_ordinary
+from ..measure.walk import walk
+from ..nonfinite.batches import KeptBatches, TrainerBatches
+from ..nonfinite.replay import TrainerReplayer
+from ..observe.run import Run
+from ..observe.steps import StepHooks
+from ..options.schema import Options
+from ..record.facts import Fact
+from ..trace.compiled import reaches_compiled_code, runs_compiled_code
+from .results import Results
+from .schedule import schedule_of
+from .sinks import report_folder, sinks_for
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+
+def recipe_of(trainer: pl.Trainer) -> dict[str, Any]:
+    loader, clip_value = trainer.train_dataloader, float(trainer.gradient_clip_val or 0)
+    algorithm = getattr(trainer.gradient_clip_algorithm, "value", "norm")
+    batch_size = getattr(loader.batch_sampler, "batch_size", None) if isinstance(loader, DataLoader) else None
+    return {
+        "schedulers": [type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs],
+        "clipping": f"{algorithm} {clip_value:g}" if clip_value else "none",
+        "accumulation": int(trainer.accumulate_grad_batches),
+        "precision": str(trainer.precision),
+        **({"batch_size": batch_size} if isinstance(batch_size, int) else {}),
+        "lightning": str(getattr(package_of(trainer), "__version__", "")),
+    }
+
+
+def tensors_of(trainer: pl.Trainer, batch: Any) -> tuple[list[Tensor], bool]:
+    """Any other `collate_fn` than torch's may put time first, or join graphs."""
+    loader = trainer.train_dataloader
+    tensors = [t for _, t in walk(batch, depth=3) if isinstance(t, Tensor) and is_ordinary(t) and t.ndim]
+    if not isinstance(loader, DataLoader):
+        return tensors, False
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    unmistakable = all(tensor.shape[1:2] != (size,) for tensor in tensors)
+    return tensors, all(len(t) == size for t in tensors) and (loader.collate_fn is default_collate or unmistakable)
+
+
+class Session:
+    """Attaches a watcher to one fit, and takes it off again however the fit ends."""
+
+    def __init__(self, trainer: pl.Trainer, callback: object, boundary: Boundary) -> None:
+        self.boundary = boundary
+        self.watcher: Watcher | None = None
+        self._ranks: Ranks | None = None
+        self._step_hooks: StepHooks | None = None
+        self._callback = callback
+        self.exposed = False
+        """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
+        self._trainer, self._interrupted = trainer, type(trainer.state.status).INTERRUPTED
+        self._kept: KeptBatches | None = None
+        self._batches: TrainerBatches | None = None
+        self._keeps_last = False
+        self._ends_step = True
+        self._max_steps, self._global_step, self._stride = trainer.max_steps, trainer.global_step, 1
+        self._topology = boundary.run(WHOLE, self._detect)
+        # Lightning puts a barrier between this and `start`, by when every rank that takes part has said so.
+        if self._topology and is_a(trainer.strategy, "ParallelStrategy") and in_process_group():
+            self._ranks = Ranks(trainer.strategy.root_device, self._topology.replicas)
+
+    def start(self, options: Options, results: Sequence[Results]) -> None:
+        if self._topology:
+            self._start(self._topology, options, results)
+
+    def batch_starts(self, batch: Any, batch_idx: int) -> None:
+        trainer = self._trainer
+        if not (self.watcher and self._step_hooks):
+            return
+        self._step_hooks.forget_failed_steps()
+        if self._kept:
+            if self._ends_step and self._kept.batches:
+                self._kept.clear()
+            self._kept.add(batch, batch_idx)
+        if self._batches and self.watcher.options.capture:
+            self._batches.global_step = trainer.global_step
+        step, self._ends_step, ends_epoch = compat.position(trainer, batch_idx)
+        ends_fit = ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs
+        if self._max_steps > 0:  # it counts the steps of all optimizers
+            self._stride = trainer.global_step - self._global_step or self._stride
+            self._global_step = trainer.global_step
+            ends_fit |= self._global_step + self._stride >= self._max_steps
+        self.watcher.begin(step, ends_step=self._ends_step, ends_epoch=ends_epoch, ends_fit=ends_fit, batch=batch)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if not isinstance(loss, Tensor):  # such as that of Opacus's ghost clipping, which makes its own passes
+            return
+        if self._kept and self._kept.batches:
+            self._kept.batches[-1].loss = loss
+        if self.watcher:
+            self.watcher.before_backward(loss)
+
+    def agree(self) -> None:
+        if self.watcher:
+            self.watcher.exchange.agree()
+        elif self._ranks:
+            self._ranks.opt_out()
+
+    def batch_ends(self, outputs: Any, batch_idx: int) -> None:
+        trainer = self._trainer
+        self.boundary.run(WHOLE, self._let_go_of_the_batch, outputs)
+        if self.watcher is None:
+            return
+        # A sync follows from what all ranks share, and from nothing that the watcher has worked out.
+        if self._ranks and ((batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch):
+            self.watcher.step_ends(batch_ends_step=self._ends_step)
+        elif self._ends_step:
+            self.watcher.end()
+
+    def finish(self, *, failed: bool, cause: BaseException | None = None) -> None:
+        try:
+            if self.watcher:
+                self.watcher.finish(failed=failed, cause=cause)
+        finally:
+            self.detach(failed=failed)
+
+    def detach(self, *, failed: bool) -> None:
+        """This makes no collective, and may be called again."""
+        if self._step_hooks:
+            self._step_hooks.remove()
+        self._step_hooks = None
+        if self.watcher:
+            self.watcher.close(failed=failed)
+        if self._ranks:
+            self._ranks.stop_syncing()
+
+    def detach_if_abandoned(self) -> bool:
+        # An `on_exception` hook that raises keeps Lightning from calling those after it.
+        abandoned = self._trainer.state.status is self._interrupted
+        if abandoned:
+            self.finish(failed=True)
+        return abandoned
+
+    def _let_go_of_the_batch(self, outputs: Any) -> None:
+        loss = outputs.get("loss") if type(outputs) is dict or isinstance(outputs, Mapping) else None
+        if loss is not None and self.watcher and self.watcher.run.automatic:  # Lightning has detached it
+            self.watcher.note_loss(loss)
+        if (kept := self._kept) is None:
+            return
+        if not self._ends_step:
+            kept.batch_ends(loss)
+        elif self._keeps_last and kept.batches:  # a finding on a compiled step, or at the end, gets its line from it
+            kept.batches[:] = [replace(kept.batches[-1], loss=None)]
+        else:
+            kept.clear()
+
+    def _detect(self) -> Topology:
+        trainer = self._trainer
+        if not is_a(trainer.strategy, "ParallelStrategy"):
+            return Topology()
+        wrapped = trainer.lightning_module if trainer.model is None else trainer.model
+        return detect(wrapped, independent=compat.averages_only_now_and_then(trainer))
+
+    def _start(self, topology: Topology, options: Options, results: Sequence[Results]) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        replayer = None
+        if Fact.NONFINITE_CAUSE in options.facts:
+            self._kept = KeptBatches(trainer.strategy.root_device, options)
+            self._batches = TrainerBatches(trainer, self._kept, report_folder(trainer, options))
+            if options.explain == "replay" and module.automatic_optimization and not topology.shards:
+                replayer = TrainerReplayer(trainer, self._kept)
+        run = Run(
+            model=module,
+            optimizers=lambda: trainer.optimizers,
+            first_step=compat.loss_step(trainer),
+            log_every=trainer.log_every_n_steps,  # type: ignore[attr-defined]
+            automatic=module.automatic_optimization,
+            clip_value=float(trainer.gradient_clip_val or 0),
+            schedule=partial(schedule_of, trainer, is_trial=options.is_trial),
+            recipe=partial(recipe_of, trainer),
+            tensors_of=partial(tensors_of, trainer),
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            replayer=replayer,
+            batches=self._batches,
+            calls_compiled_code=reaches_compiled_code(map(type, trainer.callbacks)),  # type: ignore[attr-defined]
+            # A search for the rate or the batch size takes the callbacks off, trains, and puts the weights back.
+            is_paused=lambda: self._callback not in trainer.callbacks,  # type: ignore[attr-defined]
+            detach_if_abandoned=self.detach_if_abandoned,
+            ranks=self._ranks,
+            replicas=topology.replicas,
+            shards=topology.shards,
+            lacks_wrapper=topology.lacks_wrapper,
+        )
+        self._global_step = trainer.global_step
+        compiles = (
+            run.calls_compiled_code or runs_compiled_code(module) or reaches_compiled_code(_step_functions(trainer))
+        )
+        self.exposed = compiles or not run.automatic
+        post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
+        watcher = Watcher(run, options, sinks_for(trainer, options), self.boundary)
+        self._keeps_last = bool(watcher.observer.tracing and watcher.observer.tracing.can_replay)
+        self.watcher = watcher
+        watcher.attach()
+        self._step_hooks = StepHooks(watcher, self.boundary, in_compiled_code=self.exposed)
+        Results.follow(results, watcher, self.boundary, resumed=trainer.ckpt_path is not None, post=post)
+
+
+def _step_functions(trainer: pl.Trainer) -> list[Any]:
+    return [function for optimizer in trainer.optimizers for function in (optimizer.step, type(optimizer))]
