@@ -2,7 +2,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 DEVICE ?= cpu
 BIN := .venv/bin
-SIMULATED := $(addprefix tests/test_,devices.py faults.py healthy.py statistics.py)
+SIMULATED := $(addprefix tests/,measure/test_devices.py measure/test_statistics.py checks/test_faults.py checks/test_healthy.py)
 READY := .venv/.ready
 
 .PHONY: demo test lint test-deepspeed test-oldest test-newest survey bench breakdown docs
@@ -23,7 +23,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not deepspeed" --ignore tests/test_devices.py
+	$(BIN)/pytest -n 2 --dist worksteal -m "not deepspeed" --ignore tests/measure/test_devices.py
 	$(BIN)/pytest -n 2 --dist worksteal --simulate mps --snapshot-warn-unused $(SIMULATED)
 
 test-deepspeed: $(READY)
@@ -36,7 +36,7 @@ test-oldest:
 	.venv-oldest/bin/pip install --quiet -r requirements-oldest.txt -e .
 	.venv-oldest/bin/pytest -n 2 --snapshot-warn-unused -m "not deepspeed"
 
-# Part of the suite goes in TESTS, as in `make test-newest TESTS=tests/test_tracer.py`.
+# Part of the suite goes in TESTS, as in `make test-newest TESTS=tests/trace`.
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest -n 2 --dist worksteal --snapshot-warn-unused -m "not deepspeed" $(TESTS)
 

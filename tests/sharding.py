@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from lightning.pytorch import strategies
 from torch import nn
@@ -63,3 +64,6 @@ def zero2(module):
 
 def zero3(module):
     return _deepspeed(3)
+
+
+NEW = pytest.mark.skipif(not hasattr(strategies, "ModelParallelStrategy"), reason="needs a newer Lightning")

@@ -14,6 +14,7 @@ import torch
 import torch._dynamo
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
 from net import Net
 
 from lightning_gradwatch import GradWatch
@@ -232,3 +233,7 @@ def check_snapshot(watch, snapshot):
         torch.__version__.startswith("2.13") and not SIMULATOR
     ):  # others draw other numbers, and name some operations otherwise
         assert rendered(watch) == snapshot
+
+
+def scaled(scale):
+    return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))}

@@ -4,9 +4,9 @@ import pytest
 import torch
 from common_mistakes import CastAfterWrapping
 from faulty_models import TermRebuilt
+from healthy_models import RawCalls
 from net import Net
 from support import Cut, TwoOptimizers, digest
-from test_healthy import RawCalls
 from torch.utils.data import DataLoader
 
 from lightning_gradwatch.testing import assert_trains

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from faulty_models import BuiltInForward, InPlainDict, SoftmaxOverOne
+from healthy_models import ZeroGate
 from net import Net
 from ranks import on_two_ranks
 from support import Cut, Unused, digest, faults, only_fault
-from test_healthy import ZeroGate
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradwatch import GradWatchError, watch

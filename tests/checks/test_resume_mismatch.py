@@ -1,0 +1,111 @@
+"""Faults that `resume_mismatch` must find, and look-alikes that it must leave alone."""
+
+import pytest
+import torch
+from net import Net
+from support import faults, fit, only_fault, resumed, trainer_for
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+
+from lightning_gradwatch import GradStatsMonitor, GradWatch
+
+
+class Projected(Net):
+    def __init__(self, keep):
+        super().__init__()
+        keep(self, torch.randn(8, 8))
+        self.preview = torch.randn(4, 8)  # no step reads it
+
+    def forward(self, x):
+        return super().forward(x @ self.projection)
+
+
+@pytest.mark.parametrize(
+    ("keep", "lost"),
+    [
+        (lambda module, value: module.register_buffer("projection", value, persistent=False), True),
+        (lambda module, value: setattr(module, "projection", value), True),
+        (lambda module, value: module.register_buffer("projection", value), False),
+        (lambda module, value: setattr(module, "projection", torch.eye(8)), False),
+    ],
+)
+def test_a_random_tensor_that_the_checkpoint_lacks(keep, lost):
+    watch = resumed(lambda: Projected(keep), steps=3)
+    assert [(f.check, f.params) for f in watch.findings] == [("resume_mismatch", ("projection",))] * lost
+
+
+class Reinitialised(Net):
+    def on_fit_start(self):
+        self.encoder.reset_parameters()
+
+
+class Rebuilt(Net):
+    def on_train_start(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+class OwnScheduler(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.decay = schedulers.LambdaLR(optimizer, lambda step: 0.8**step)
+        return optimizer
+
+    def on_train_batch_end(self, *args):
+        self.decay.step()
+
+
+class RateReset(Net):
+    def on_train_start(self):
+        self.optimizers().param_groups[0]["lr"] *= 2
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Reinitialised, "encoder is not as the checkpoint had it"),
+        (Rebuilt, "the optimizer has lost its state"),
+        (OwnScheduler, "the schedule has started again"),
+        (RateReset, "the learning rate has changed"),
+    ],
+)
+def test_a_resume_that_is_undone(model, message):
+    finding = only_fault(resumed(model, steps=8))
+    assert finding.check == "resume_mismatch"
+    assert finding.message.startswith(message)
+
+
+def test_what_the_module_edits_in_the_checkpoint_is_meant():
+    class SecondStage(Net):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["head.weight"] = nn.Linear(32, 1).weight
+            checkpoint["optimizer_states"][0]["state"] = {}
+            checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 1e-3
+
+    assert resumed(SecondStage, steps=4).findings == []
+
+
+def test_a_preview_before_the_first_batch_may_move_running_statistics():
+    class Previewing(Net):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Sequential(nn.utils.spectral_norm(self.encoder), nn.BatchNorm1d(32))
+
+        def on_train_start(self):
+            self(torch.randn(4, 8))
+
+    assert resumed(Previewing, steps=4).findings == []
+
+
+def test_a_checkpoint_without_signatures_has_nothing_to_compare():
+    assert faults(resumed(Reinitialised, first=GradStatsMonitor(), steps=4)) == []
+
+
+def test_a_resume_in_mid_epoch():
+    class Saving(Reinitialised):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 2:
+                self.trainer.save_checkpoint("middle.ckpt")
+
+    fit(Saving(), steps=6)
+    trainer_for(watch := GradWatch(), steps=6).fit(Reinitialised(), ckpt_path="middle.ckpt")
+    assert only_fault(watch).check == "resume_mismatch"
