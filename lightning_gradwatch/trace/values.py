@@ -192,7 +192,7 @@ class Pairs:
             if has_classes and predicted.ndim > 1:
                 self._sample_classes(pair, predicted.detach(), target.detach())
             else:
-                self._keep(pair, predicted=_even_sample(predicted.detach()), wanted=_sample(target.detach()))
+                self._keep(pair, predicted=_even_sample(predicted.detach()), wanted=_even_sample(target.detach()))
                 self._awaited[pair.prediction].append((pair, predicted.shape))
 
     def gradient_arrives(self, op: int, gradients: Sequence[Tensor | None]) -> None:

@@ -1,5 +1,7 @@
 """Faults that `loss_misuse` must find, and look-alikes that it must leave alone."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,7 @@ def test_a_misused_loss(loss, says):
     finding = only_fault(fit(Scoring(loss), steps=3))
     assert (finding.check, finding.severity, finding.since) == ("loss_misuse", "warning", 0)
     assert says in finding.cause
-    assert finding.location.path == __file__
+    assert finding.location.path == inspect.getfile(Scoring)
 
 
 SOUND_LOSSES = {

@@ -24,7 +24,7 @@ class Rebuilt(InAList):
 @pytest.mark.parametrize("steps", [1, 30])
 def test_a_layer_in_a_plain_list(steps):
     finding = only_fault(fit(InAList(), steps=steps))
-    assert (finding.params, finding.step) == (("extra[0].weight", "extra[0].bias"), min(1, steps - 1))
+    assert (sorted(finding.params), finding.step) == (["extra[0].bias", "extra[0].weight"], min(1, steps - 1))
 
 
 def test_a_layer_that_is_rebuilt_stays_one_open_finding():
