@@ -211,24 +211,28 @@ class _Monitor(Callback):
         for monitor in _monitors(trainer):
             if isinstance(monitor, EnvironmentGradWatch):
                 monitor.give_way(trainer)
-        for other in _monitors(trainer) if self in _monitors(trainer) else ():
-            if other is not self and (both := [job.value for job in self._jobs if job in other._jobs]):
-                return (
-                    f"{type(self).__name__} and {type(other).__name__} would both run the {' and the '.join(both)}. "
-                    "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
-                )
+        if self in _monitors(trainer):
+            for other in _monitors(trainer):
+                if other is not self and (both := [job.value for job in self._jobs if job in other._jobs]):
+                    jobs = " and the ".join(both)
+                    return (
+                        f"{type(self).__name__} and {type(other).__name__} would both run the {jobs}. "
+                        "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
+                    )
         return idle_argument([monitor._options for monitor in _monitors(trainer)]) if stage == "fit" else ""
 
     @_contained
     def _start(self, trainer: pl.Trainer, session: Session) -> None:
         monitors = _monitors(trainer)
         session.start(merge_options([m._options for m in monitors]), [m._results for m in monitors])
-        for name in _HOOKS_INSIDE_THE_STEP if session.exposed else ():
-            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+        if session.exposed:
+            for name in _HOOKS_INSIDE_THE_STEP:
+                setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
     @_contained
     def _close(self, *, failed: bool, cause: BaseException | None = None) -> None:
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         for name in _HOOKS_INSIDE_THE_STEP:
             vars(self).pop(name, None)
         if session:

@@ -127,7 +127,9 @@ def _in_a_trainer(saved: dict[str, Any], copy: Any, device: torch.device, restor
         return step(batch, *(batches[index]["index"] for index in rest))
 
     # The batches have been through the transfer hooks already.
-    copy.training_step, copy.on_before_batch_transfer, copy.on_after_batch_transfer = with_its_index, _first, _first
+    copy.training_step = with_its_index
+    copy.on_before_batch_transfer = _first
+    copy.on_after_batch_transfer = _first
     watcher = Watching(parse_options(Job, strict=NonFiniteGrad.name, **_OPTIONS))
     place = {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
     with tempfile.TemporaryDirectory() as folder, no_warnings():
@@ -166,10 +168,8 @@ def _in_a_plain_loop(
                 results = tensors_in(copy(*args, **kwargs))
             results = [results[position] for position in gradients]
             if _are_finite(results) and not _are_finite(gradients.values()):
-                message, advice = (
-                    "the loss gives a NaN or infinite gradient",
-                    f"look at the code after the model's call; {ALWAYS_HINT}",
-                )
+                message = "the loss gives a NaN or infinite gradient"
+                advice = f"look at the code after the model's call; {ALWAYS_HINT}"
                 return [Finding(NonFiniteGrad.name, Severity.ERROR, (), 0, message, _STARTS_IN_THE_LOSS, advice)]
             backward_through_modes(results, list(gradients.values()))
         optimizer.step()

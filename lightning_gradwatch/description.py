@@ -97,9 +97,10 @@ class Description(Mapping[str, Gradient]):
         table = [(list(_COLUMNS), ""), *((row.cells, row.detail) for row in self.values())]
         widths = [max(len(cells[column]) for cells, _ in table) for column in range(len(_COLUMNS))]
         lines = []
-        for cells, detail in table if self._rows else ():
-            lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
-            lines += [f"    {part}" for part in detail.splitlines()]
+        if self._rows:
+            for cells, detail in table:
+                lines.append("  ".join(map(str.ljust, cells, widths)).rstrip())
+                lines += [f"    {part}" for part in detail.splitlines()]
         return "\n\n".join(filter(None, ["\n".join(lines), self.remark]))
 
     def _repr_html_(self) -> str:

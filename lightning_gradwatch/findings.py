@@ -166,7 +166,8 @@ class GradWatchError(RuntimeError):
     """Raised in strict mode, and when too many steps in a row are skipped. `findings` holds what stopped the run."""
 
     def __init__(self, findings: Iterable[Finding], reason: str = STRICT_STOP) -> None:
-        self.findings, self._reason = Findings(worst_first(findings)), reason
+        self.findings = Findings(worst_first(findings))
+        self._reason = reason
         super().__init__("\n\n".join([reason, *map(str, self.findings)]))
 
     def __reduce__(self) -> tuple[type[GradWatchError], tuple[list[Finding], str]]:

@@ -80,7 +80,8 @@ class watch:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        loop, self._running = self._loop, False
+        loop = self._loop
+        self._running = False
         try:
             if kind is None:
                 loop.boundary.run(WHOLE, loop.end_last_step)

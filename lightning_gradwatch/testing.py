@@ -89,7 +89,8 @@ class _Stop(Callback):
     """Counts steps as the loss curve does. `max_steps` would count those of every optimizer."""
 
     def __init__(self, steps: int) -> None:
-        self.steps, self.steps_seen = steps, 0
+        self.steps = steps
+        self.steps_seen = 0
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         _, ends_step, _ = compat.position(trainer, batch_idx)

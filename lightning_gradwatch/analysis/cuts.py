@@ -104,7 +104,8 @@ class Cuts:
     """Finds the first cut between any value and the loss of one backward pass, in one sweep over the trace."""
 
     def __init__(self, trace: Trace, backward: Pass) -> None:
-        self._trace, self._backward = trace, backward
+        self._trace = trace
+        self._backward = backward
         ops, links = trace.ops, exports_behind(trace)
         self._cut: dict[int, Op | None] = dict.fromkeys(backward.losses)
         """Has an entry for each operation that reaches the loss."""

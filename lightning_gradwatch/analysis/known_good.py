@@ -18,7 +18,12 @@ from .operations import Kind, is_kind
 _CANCELLED = 1e-3
 """A bias gets the sum of the gradients at its layer's output. Below this share of them, they have cancelled."""
 _MAX_VIEWS = 4
-_LEAVES_VALUES = Kind.REARRANGEMENT | Kind.SLICE | Kind.KEEPS_TERMS | Kind.SHAPED_LIKE_SECOND
+_MIRRORED_SHARE = 0.9
+"""This share of the elements must match.
+
+A copy may have a small head; a network that shares a few layers is no copy.
+"""
+_KEEPS_VALUES = Kind.REARRANGEMENT | Kind.SLICE | Kind.KEEPS_TERMS | Kind.SHAPED_LIKE_SECOND
 
 
 def is_cancelled_bias(trace: Trace, backward: Pass, slot: int, gradient_rms: float) -> bool:
@@ -48,7 +53,7 @@ def _arriving(trace: Trace, backward: Pass, node: Node, bias: set[int], views: i
         elif is_kind(op.name, Kind.ADDITION):
             learned = any(trace.ops[other].requires_grad for other in op.inputs if other not in bias)
             found = sender.got.magnitude if learned else None
-        elif views and is_kind(op.name, _LEAVES_VALUES):
+        elif views and is_kind(op.name, _KEEPS_VALUES):
             found = _arriving(trace, backward, sender, {sender.op}, views - 1)
         if found is None:
             return None
@@ -103,17 +108,12 @@ def _counterparts(params: Params, slots: Sequence[int]) -> Iterator[tuple[int, l
 
 def _sized_endings(params: Params, slot: int) -> list[tuple[int, str]]:
     parts = params.names[slot].split(".")
+    # The last suffix is empty, so that any tensor of the same size can match if no name does.
     return [(int(params.size[slot]), ".".join(parts[start:])) for start in range(1, len(parts) + 1)]
 
 
-_MIRRORED_SHARE = 0.9
-"""This share of the elements must match.
-
-A copy may have a small head; a network that shares a few layers is no copy.
-"""
-
-
 def too_small(params: Params, *, at_best: bool = False) -> Mask:
+    """Find the gradients that are too small to be of use now, or with `at_best`, even at their largest so far."""
     levels = params.best if at_best else params.log10_rms
     return params.learning & is_tiny(levels, params.size, reference_level(levels[params.learning]))
 

@@ -93,7 +93,9 @@ def _in_forward(ops: list[Op], op: Op) -> Origin | None:
 
 def _nonfinite_inputs(ops: list[Op], op: Op) -> list[Op]:
     """The inputs that are not finite. A sample can miss a NaN, so a view or a write stands for its own inputs."""
-    bad, waiting, seen = [], list(op.inputs), set(op.inputs)
+    bad = []
+    waiting = list(op.inputs)
+    seen = set(op.inputs)
     for index in waiting:
         source = ops[index]
         if not source.value_range.finite:

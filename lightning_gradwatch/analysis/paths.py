@@ -1,4 +1,4 @@
-"""Follows the main path of a gradient from the loss to a parameter, to see where it shrinks, grows or thins out."""
+"""Follows the strongest edges from a parameter up to the loss, to see where its gradient shrinks, grows or thins."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ class Change:
     orders: float
     calls: int
     product: bool
+    """The operation multiplies the gradient by another operand."""
     cancels: bool
+    """The gradients that it adds up cancel each other."""
     steepest: float = 0.0
     """The orders of that one call which changes it most, which is `op`."""
 
@@ -65,14 +67,14 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
         cancels = lost < -_STANDS_OUT
         orders += lost if cancels else 0
         earlier = changes.get((op.name, op.where), Change(op, 0.0, 0, False, False))
-        keeps = earlier.calls and sign * earlier.steepest > sign * orders
+        earlier_is_steeper = earlier.calls and sign * earlier.steepest > sign * orders
         changes[op.name, op.where] = Change(
-            earlier.op if keeps else op,
-            earlier.orders + orders,
-            earlier.calls if op is previous and earlier.calls else earlier.calls + 1,
-            earlier.product or is_kind(node.name, Kind.PRODUCT),
-            earlier.cancels or cancels,
-            earlier.steepest if keeps else orders,
+            op=earlier.op if earlier_is_steeper else op,
+            orders=earlier.orders + orders,
+            calls=earlier.calls if op is previous and earlier.calls else earlier.calls + 1,
+            product=earlier.product or is_kind(node.name, Kind.PRODUCT),
+            cancels=earlier.cancels or cancels,
+            steepest=earlier.steepest if earlier_is_steeper else orders,
         )
         previous = op
     biggest = max(changes.values(), key=lambda change: sign * change.orders, default=None)
@@ -121,7 +123,7 @@ def blocking_activation(trace: Trace, backward: Pass, slot: int, share: float) -
         if op is own:
             continue
         if any(len(weight.shape) > 1 for weight in weights):
-            return slicer  # only in a hidden layer: a loss may well pick a few outputs
+            return slicer  # only if a layer with weights follows: a loss may rightly pick a few outputs
         dropped = 1 - sent.filled / max(node.got.filled, 1e-9)
         if is_kind(node.name, Kind.SLICE) and abs(dropped - share) < _SAME_SHARE:
             slicer = op

@@ -19,7 +19,7 @@ from ..record.trace import PARAMETER, Op, Source, Trace
 from .operands import Reason
 from .operations import Kind, is_kind
 
-_LEARNED = Source.LEARNED.value  # an operation on the flag itself is slow
+_LEARNED = Source.LEARNED.value  # arithmetic on an `enum.Flag` is slow
 
 
 def input_scale(trace: Trace) -> InputScale | None:
@@ -75,7 +75,9 @@ def updates_are_large(params: Params, slots: Ints) -> bool:
 
 def explain_growth(record: StepRecord, optimizer: OptimizerSummary) -> Reason:
     """Explain values that the optimizer's own steps have driven up."""
-    params, slots, rate = record.params, optimizer.slots, _rate(record, optimizer)
+    params = record.params
+    slots = optimizer.slots
+    rate = _rate(record, optimizer)
     decay = float(params.weight_decay[slots].max(initial=0))
     if rate * decay >= 2 and not params.decay_is_coupled[slots].all():
         text = (
@@ -128,7 +130,8 @@ def explain_weight_decay(params: Params, slots: Ints) -> Reason | None:
     text = (
         f"a weight decay of {format_number(decay)} has shrunk the weights to {format_number(left)} of their first size"
     )
-    coupled = params.decay_is_coupled[slots].any() and np.isfinite(params.eps[slots]).any()
+    is_adaptive = np.isfinite(params.eps[slots]).any()  # only optimizers such as Adam have an `eps`
+    coupled = params.decay_is_coupled[slots].any() and is_adaptive
     return Reason(
         text, "lower the weight decay" + (", or use AdamW, which keeps it out of the gradient" if coupled else "")
     )
@@ -186,7 +189,7 @@ def _rise(optimizer: OptimizerSummary, step: int, within: int = _RECENT_STEPS) -
 
 
 def against_start(params: Params, slots: Ints, sizes: Floats) -> float:
-    """The median of an RMS over that of the first weights, among the matrices that did not start at zero, or NaN."""
+    """Return the median of `sizes` over the initial RMS of each matrix that did not start at zero, or NaN."""
     known = slots[(params.first_weight_rms[slots] > 0) & ~np.isnan(sizes[slots])]
     chosen = known[params.ndim[known] > 1] if (params.ndim[known] > 1).any() else known
     return median(sizes[chosen] / params.first_weight_rms[chosen])

@@ -30,7 +30,8 @@ class Terms:
     """The terms of the loss of one backward pass."""
 
     def __init__(self, trace: Trace, backward: Pass) -> None:
-        self._trace, self._backward = trace, backward
+        self._trace = trace
+        self._backward = backward
         self._links = exports_behind(trace)
         self.all = list(self._split())
         """Each term, the operation that adds it, and whether its weight is zero."""
@@ -128,7 +129,9 @@ class Terms:
         start = next((index for index, node in enumerate(nodes) if node.op == term), None)
         if start is None or not nodes[start].got.magnitude:
             return None
-        seen, waiting, stops = {start}, [start], []
+        seen = {start}
+        waiting = [start]
+        stops = []
         while waiting:
             index = waiting.pop()
             node = nodes[index]
@@ -136,10 +139,11 @@ class Terms:
                 return None
             if not node.got.magnitude and len(node.senders) > 1:
                 stops.append((index, index))
-            for target, sent in node.edges if node.got.magnitude else ():
-                if not sent.magnitude:
-                    stops += [(index, target)] if sent.known else []
-                elif target not in seen:
-                    seen.add(target)
-                    waiting.append(target)
+            if node.got.magnitude:
+                for target, sent in node.edges:
+                    if not sent.magnitude:
+                        stops += [(index, target)] if sent.known else []
+                    elif target not in seen:
+                        seen.add(target)
+                        waiting.append(target)
         return Zeros(self._trace, self._backward).mildest(stops[-4:])

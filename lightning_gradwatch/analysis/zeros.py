@@ -59,7 +59,8 @@ class Zeros:
     """Follows the zero gradients of one backward pass back to the operations that made them zero."""
 
     def __init__(self, trace: Trace, backward: Pass) -> None:
-        self._trace, self._backward = trace, backward
+        self._trace = trace
+        self._backward = backward
         self._judged: dict[tuple[int, int], ZeroSource] = {}
         self._openable: set[int] | None = None
         # A stop is an edge that carried zero out of a node that got more, or (node, node) for a sum that cancels.

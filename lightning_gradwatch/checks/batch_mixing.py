@@ -61,7 +61,9 @@ class BatchMixing(Check):
 
 
 def _reason(mixing: Mixing) -> Reason:
-    op, label, axis = mixing.op, label_of(mixing.op), mixing.samples.axis
+    op = mixing.op
+    label = label_of(mixing.op)
+    axis = mixing.samples.axis
     holds = f"a tensor of shape {list(mixing.shape)} whose axis {axis} holds the {mixing.samples.size} samples"
     meant = "if this is meant, accept it"
     if mixing.slip is MixingKind.NORMALISED:

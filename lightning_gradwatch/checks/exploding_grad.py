@@ -26,7 +26,7 @@ _WAIT_FOR_THE_LINE = Confirm(times=4, on=Need.TRACE, or_at_end=True)
 _TRACED_AFTER_THE_START = 20
 """The steps after that are traced too, in case the explosion returns."""
 _OPENING_STEPS = 5
-"""Gradients jump in these as zero initialisations open."""
+"""Gradients jump in the first steps, when layers that start at zero begin to pass them on."""
 _HUGE = 1e4
 """No healthy model that was measured starts with such a norm."""
 _ABOVE_MEDIAN, _ABOVE_MEDIAN_IF_CLIPPED = 100, 1000
@@ -44,13 +44,17 @@ class Explosion:
     """What one optimizer's gradient norm did when it ran away."""
 
     first_step: int
+    """The step on which the explosion was noticed."""
     names: list[str]
     symptom: str
     start: str
     """The layer nearest to the loss in which the gradient is large."""
     typical: float
+    """The usual norm before the explosion."""
     course: str
+    """The course is "sudden", "builds up" or "from the start"."""
     since: int
+    """The step on which the norm began to rise."""
     loss: float
     """The loss before the explosion."""
 
@@ -102,7 +106,8 @@ class ExplodingGrad(Check):
         self._calmed: list[OptimizerSummary] = []
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
-        unreported, self._calmed = self.memory.history, []
+        unreported = self.memory.history
+        self._calmed = []
         for optimizer in record.optimizers:
             key = optimizer.key
             if key in unreported and self.memory.settled[_slots(record, unreported[key])].all():
@@ -182,7 +187,7 @@ def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Explosion
         explosion = _explosion(record, optimizer, f"is {format_number(optimizer.totals[0])} from the start", 1.0)
         explosion = replace(explosion, course="from the start", since=record.step - 1)
         change = _steepest(record, optimizer, explosion, orders=4)
-        # A token that starts at zero has such a gradient behind a normalisation, until its first updates.
+        # A learned embedding that starts at zero has such a gradient before a normalisation, until it has moved.
         if optimizer.totals[-1] > _HUGE**2 or (change and not is_kind(change.op.name, Kind.NORMALISATION)):
             return explosion
     return None

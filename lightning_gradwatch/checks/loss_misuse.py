@@ -61,10 +61,11 @@ class LossMisuse(Check):
     _nonfinite_cause: Cause | None = None
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
-        for found in misuses(record.trace) if record.trace else ():
-            symptom, where, reason = _in_words(found)
-            cause = Cause(found.misuse.value, *reason, where)
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, confirm=ON_TWO_TRACES)
+        if record.trace:
+            for found in misuses(record.trace):
+                symptom, where, reason = _in_words(found)
+                cause = Cause(found.misuse.value, *reason, where)
+                yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, confirm=ON_TWO_TRACES)
         yield from self._nonfinite(record)
 
     def interrupt(self, record: StepRecord) -> Iterator[Observation]:
@@ -96,10 +97,8 @@ class LossMisuse(Check):
 
 def _of_nonfinite_loss(trace: Trace, op: Op) -> Cause:
     label, inputs = label_of(op), [trace.ops[index] for index in op.inputs]
-    text, advice = (
-        f"{label} gives {format_number(op.value_range.high)} where no gradient passes",
-        f"look at what goes into {label}",
-    )
+    text = f"{label} gives {format_number(op.value_range.high)} where no gradient passes"
+    advice = f"look at what goes into {label}"
     ignored = op.argument(4, "ignore_index", -100)
     if (
         is_kind(op.name, Kind.OVER_CLASSES)
@@ -117,7 +116,10 @@ def _of_nonfinite_loss(trace: Trace, op: Op) -> Cause:
 
 
 def _in_words(found: Found) -> tuple[str, Where, Reason]:
-    op, source, loss, given = found.op, found.maker, label_of(found.op), label_of(found.maker)
+    op = found.op
+    source = found.maker
+    loss = label_of(found.op)
+    given = label_of(found.maker)
     wrong_input = "the loss gets the wrong kind of input"
     if found.misuse is Misuse.SQUASHED:
         text = f"{loss} takes logits, and gets the result of {given}"
@@ -268,7 +270,9 @@ def _adds_an_axis(op: Op) -> bool:
 
 
 def _out_of_reach(trace: Trace, comparison: Comparison) -> Found | None:
-    pair, op, source = comparison.pair, comparison.op, maker(trace, comparison.prediction.op)
+    pair = comparison.pair
+    op = comparison.op
+    source = maker(trace, comparison.prediction.op)
     if pair is None or pair.margin is not None or comparison.is_product or not comparison.target_is_data:
         return None
     is_binary = op.name.startswith("binary_cross_entropy")
@@ -294,7 +298,9 @@ def _directions(trace: Trace, backward: Pass) -> Iterator[tuple[Op, bool]]:
     for node in backward.nodes:
         arriving.setdefault(node.op, node.got)
     for comparison in comparisons(trace, backward):
-        op, pair, got = comparison.op, comparison.pair, arriving.get(comparison.index)
+        op = comparison.op
+        pair = comparison.pair
+        got = arriving.get(comparison.index)
         if is_kind(op.name, Kind.COMPARES) and got and got.known:
             # Weights that differ between the samples, as advantages do, may have either sign.
             wants_more = op.name == "cosine_similarity"

@@ -20,7 +20,8 @@ from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Need, Observation
 from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
-_SMALLEST_FLOAT16 = 3e-8
+_ZERO_IN_FLOAT16 = 3e-8
+"""A smaller number rounds to zero in float16."""
 _TRACED_AFTER_A_SKIP = 20
 _MAX_SKIPS, _LOWEST_SCALE = 50, 2.0**-4
 """A healthy scaler finds its scale within about five skipped steps."""
@@ -53,7 +54,7 @@ class NonFiniteGrad(Check):
     An overflow that a gradient scaler skips is normal, unless 50 steps in a row are skipped or the scale falls below
     1/16. A bad gradient that the module's own hook cleans is a note. With `skip_nonfinite=True` the
     update is dropped, the finding is a warning, and the next steps are traced in case the NaN returns.
-    [When the loss goes NaN](../nan.md) has the ways to the line.
+    [When the loss goes NaN](../nan.md) says how to find the source line.
     """
 
     name = "nonfinite_grad"
@@ -85,10 +86,8 @@ class NonFiniteGrad(Check):
                 "the forward pass of a skipped step wrote the values, and {it is|they are} too large to keep a copy of"
             )
             cause = Cause("buffers", text, "reset {it|them}, or write to {it|them} only when the values are finite")
-            symptom, names = (
-                "the {buffer|buffers} {subject} {holds|hold} NaN or infinite values",
-                record.spoiled_buffers,
-            )
+            symptom = "the {buffer|buffers} {subject} {holds|hold} NaN or infinite values"
+            names = record.spoiled_buffers
             yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, names=names, severity=Severity.WARNING)
         if (event := record.nonfinite) is None:
             return
@@ -130,10 +129,8 @@ class NonFiniteGrad(Check):
         if event.outcome is Outcome.APPLIED:
             yield suspicion
         elif event.skipped >= MAX_DROPPED:
-            symptom, since = (
-                f"{event.skipped} steps in a row were skipped, as {_SYMPTOM}",
-                record.step + 1 - event.skipped,
-            )
+            symptom = f"{event.skipped} steps in a row were skipped, as {_SYMPTOM}"
+            since = record.step + 1 - event.skipped
             yield replace(suspicion, symptom=symptom, cause=replace(cause, kind="endless"), since=since)
         # Later skips that were not traced would only repeat the first finding without its line.
         elif not self._has_skipped or cause.where.location:
@@ -170,13 +167,15 @@ def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
     if (params.last_step[slots] < 0).all():
         text = "{it was|they were} not finite before the first update of this fit"
         advice = "initialise all of {subject}, as `torch.empty` does not, or check the weights that are loaded"
-    elif any(params.dtypes[slot] == "float16" and params.eps[slot] < _SMALLEST_FLOAT16 for slot in slots):
+    elif any(params.dtypes[slot] == "float16" and params.eps[slot] < _ZERO_IN_FLOAT16 for slot in slots):
         text += f"; the optimizer's `eps` of {format_number(np.nanmin(params.eps[slots]))} is zero in float16"
         advice = 'set `eps=1e-4`, or use "16-mixed" or bfloat16'
     elif (params.eps[slots] == 0).any():
         text, advice = f"{text}; the optimizer's `eps` is 0", "set `eps` above 0"
     elif reason := _divergence(record, weights):
-        text, advice, may_follow = f"{text}; {reason.text}", reason.help, True
+        text = f"{text}; {reason.text}"
+        advice = reason.help
+        may_follow = True
     else:
         advice = f"check the optimizer's settings, and any code that writes to {{subject}}; {ALWAYS_HINT} of a write"
     cause = Cause("weights", text, advice, may_follow=may_follow)

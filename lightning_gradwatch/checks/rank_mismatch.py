@@ -67,8 +67,9 @@ class RankMismatch(Check):
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.unreduced is None:
             return
-        for slot, writes in record.trace.writes.items() if record.trace else ():
-            self._written_at[slot] = writes[-1].op.where
+        if record.trace:
+            for slot, writes in record.trace.writes.items():
+                self._written_at[slot] = writes[-1].op.where
         if record.mismatch is None:
             return
         params, mismatch = record.params, record.mismatch

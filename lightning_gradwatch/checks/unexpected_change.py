@@ -190,11 +190,9 @@ class OutsideWrites:
         dismissed |= written & memory.settled
 
         written &= ~dismissed
-        writes, first, last = (
-            memory.column("writes", 0),
-            memory.column("first_write", -1),
-            memory.column("last_write", -1),
-        )
+        writes = memory.column("writes", 0)
+        first = memory.column("first_write", -1)
+        last = memory.column("last_write", -1)
         gaps = np.where(writes > 0, record.step - last, 1)
         first[written & (writes == 0)] = record.step
         last[written] = record.step

@@ -91,15 +91,14 @@ class VanishingGrad(Check):
         # A gradient that has risen tenfold starts its streak again.
         start, began = self.memory.column("vanishing_from", np.nan), self.memory.column("began", 0)
         starts = chosen & ((tiny_since < 0) | (params.log10_rms > np.maximum(start + 1, _HOPELESS)))
-        tiny_since[starts], start[starts], began[starts] = (
-            params.steps[starts] - 1,
-            params.log10_rms[starts],
-            record.step,
-        )
+        tiny_since[starts] = params.steps[starts] - 1
+        start[starts] = params.log10_rms[starts]
+        began[starts] = record.step
         tiny_since[~chosen] = -1
         slow, slow_since = chosen & ~_moves_well(params, tiny), self.memory.column("slow_since", -1)
         was_fast = self.memory.column("was_fast", False)
-        slow_since[slow & was_fast], was_fast[:] = params.steps[slow & was_fast] - 1, chosen & ~slow
+        slow_since[slow & was_fast] = params.steps[slow & was_fast] - 1
+        was_fast[:] = chosen & ~slow
         by_neighbours = biases_of(params, chosen, params.learning & params.had_nonzero & ~slow)
         chosen &= ~(self.memory.settled | params.must_not_change | params.updated_externally)
         text = "it shrinks on its way back from the loss, and no one operation stands out"

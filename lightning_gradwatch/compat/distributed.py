@@ -113,10 +113,8 @@ class FlatShards(Shards):
         self._known: dict[int, tuple[int, int]] = {}
         for module in wrapped.modules():
             if (handle := vars(module).get("_handle")) is not None:
-                flat, copies = (
-                    handle.flat_param,
-                    world_size // (handle.world_size if handle.uses_sharded_strategy else 1),
-                )
+                flat = handle.flat_param
+                copies = world_size // (handle.world_size if handle.uses_sharded_strategy else 1)
                 originals = (
                     zip(flat._params, flat._numels, strict=True) if flat._params else [(flat, sum(flat._numels))]
                 )

@@ -96,7 +96,9 @@ class SharedPatch:
 
     def __init__(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
         self.original = getattr(module, name)
-        self._module, self._name, self._replacement = module, name, replacement
+        self._module = module
+        self._name = name
+        self._replacement = replacement
         self._holders: set[int] = set()
 
     def hold(self, holder: object) -> None:

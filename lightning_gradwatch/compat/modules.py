@@ -35,7 +35,9 @@ class CallWrapper:
     """Runs code around each call of a module. Unlike a forward hook, it is in no pickle, copy or TorchScript of it."""
 
     def __init__(self, module: nn.Module, before: Callable[[Any, Any], None], after: Callable[[Any], None]) -> None:
-        self._module, self._before, self._after = module, before, after
+        self._module = module
+        self._before = before
+        self._after = after
         self.compiled = vars(module).get("_compiled_call_impl")
         vars(module)["_compiled_call_impl"] = self  # where `Module.compile` puts its result
 

@@ -1,6 +1,6 @@
-"""Serves both `lightning.pytorch` and `pytorch_lightning`, without importing one that the user has not.
+"""Serves both `lightning.pytorch` and `pytorch_lightning`. It imports the first only if the user has loaded neither.
 
-Importing either moves Lightning's messages to its own logger, so the choice and the order are left to the user.
+Whichever of the two is imported last takes over Lightning's log messages, so the choice and order are the user's.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _AfterImport:
 
     def __init__(self, package: str) -> None:
         self._package = package
-        self._searching = threading.local()
+        self._searching = threading.local()  # keeps `find_spec` from calling itself
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._package or getattr(self._searching, "now", False):

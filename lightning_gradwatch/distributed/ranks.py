@@ -80,7 +80,8 @@ class RollCall:
     """Finds out which ranks have a watcher. A rank that has none would never join a collective that asked."""
 
     def __init__(self) -> None:
-        self._store, self._size = default_store(), dist.get_world_size()
+        self._store = default_store()
+        self._size = dist.get_world_size()
         self._round = int(self._store.compare_set(_ROUND, "", "0"))
         self._store.add(self._key(f"rank/{dist.get_rank()}"), 1)
 
@@ -154,14 +155,17 @@ class Ranks:
 
     def __init__(self, device: torch.device, replicas: Replicas | None, *, may_skip_steps: bool = False) -> None:
         """If a rank `may_skip_steps`, it may wait in DDP's next collective while the others wait for it here."""
-        self._may_skip_steps, self.has_ended = may_skip_steps, False
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._may_skip_steps = may_skip_steps
+        self.has_ended = False
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.is_syncing = True
         self.terms: Agreement | None = None
         self.stop_alike = False
         """The same finding would stop every rank."""
         self.step = 0
-        self._device, self._replicas = device, replicas
+        self._device = device
+        self._replicas = replicas
         self._rounds_left = 0
         self._counts: list[int] | None = None
         self._rank_zero_follows = self._measuring = False
@@ -252,7 +256,8 @@ class Ranks:
         try:
             vector[:-1] = measure().ravel()
         except Exception as error:
-            vector[-1], failure = 1, error
+            vector[-1] = 1
+            failure = error
         total = self._collective(Collectives.all_reduce_sum, vector)
         if failure or total is None or total[-1]:
             raise failure or NotMeasured
@@ -267,7 +272,8 @@ class Ranks:
 
     def should_print(self, headlines: list[str]) -> bool:
         """Whether a rank that is alone prints these findings, so that what all ranks find is not printed by all."""
-        waits, self._rank_zero_follows = self._rank_zero_follows and self.rank > 0, False
+        waits = self._rank_zero_follows and self.rank > 0
+        self._rank_zero_follows = False
         try:
             if waits:  # the wait decides who prints, and never a collective
                 self._roll_call.wait_for("\n".join(headlines), _SECONDS_FOR_RANK_ZERO)

@@ -38,7 +38,8 @@ class GroupsOnly:
     """Stands for an optimizer that the user may drop, without keeping its moments alive."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.kind, self.param_groups = type(optimizer), optimizer.param_groups
+        self.kind = type(optimizer)
+        self.param_groups = optimizer.param_groups
 
 
 class TensorSource:
@@ -59,8 +60,13 @@ class TensorSource:
         coupled = kind.__module__.startswith("torch.") and kind.__name__ in _COUPLE_THEIR_DECAY
         return [
             ParamGroup(
-                *(group["params"], group.get("lr"), "initial_lr" in group, group.get("weight_decay", 0.0)),
-                *(coupled and not group.get("decoupled_weight_decay"), group.get("eps"), group.get("initial_lr")),
+                params=group["params"],
+                lr=group.get("lr"),
+                scheduled="initial_lr" in group,
+                weight_decay=group.get("weight_decay", 0.0),
+                decay_is_coupled=coupled and not group.get("decoupled_weight_decay"),
+                eps=group.get("eps"),
+                base_lr=group.get("initial_lr"),
             )
             for group in optimizer.param_groups
         ]
@@ -90,13 +96,15 @@ class TensorSource:
 
 
 class ShardedSource(TensorSource):
-    """Adds up each rank's numbers. No weights are gathered. Outside a meeting of the ranks it raises `NotMeasured`."""
+    """Adds up each rank's numbers. No weights are gathered. Outside a sync of the ranks it raises `NotMeasured`."""
 
     is_local = False
 
     def __init__(self, model: nn.Module, shards: Shards, ranks: Ranks) -> None:
         self.one_optimizer = shards.one_optimizer
-        self._params, self._shards, self._ranks = list(model.parameters()), shards, ranks
+        self._params = list(model.parameters())
+        self._shards = shards
+        self._ranks = ranks
 
     def hidden(self) -> Hidden:
         name = self._shards.name

@@ -63,7 +63,8 @@ def dump_timeline(timeline: Timeline, slots: Sequence[int]) -> dict[str, Any]:
 def parse_timeline(saved: Mapping[str, Any], size: int) -> Timeline:
     """Read a stored timeline, whose slots are the positions among the checkpoint's `size` parameters."""
     kept, history = saved["params"], ParamHistory()
-    history.widest, history.rows = _width(kept), {int(start): row for row, start in enumerate(kept["starts"])}
+    history.widest = _width(kept)
+    history.rows = {int(start): row for row, start in enumerate(kept["starts"])}
     history.first_step, history.last_step = map(int, kept["steps"])
     shape = 2, len(history.rows), size
     history.counts = _unpacked(kept["counts"], "<f4").reshape(shape).copy()
@@ -253,7 +254,9 @@ def restore(watcher: Watcher, saved: Saved, loaded: Loaded | None) -> None:
     for name in stored.memory.keys() & ledger.checks.keys():
         _restore_memory(ledger.checks[name], ledger.trackers[name], deepcopy(stored.memory[name]), slot_of)
     for reader, (steps, peak, first, totals) in zip(live.optimizers.readers, stored.tracks, strict=False):
-        reader.history.steps, reader.history.peak, reader.history.first = steps, peak, first
+        reader.history.steps = steps
+        reader.history.peak = peak
+        reader.history.first = first
         reader.history.totals.extend(totals)
     if stored.signatures and (resume := watcher.observer.resume):
         is_rank_0 = live.run.ranks is None or live.run.ranks.rank == 0

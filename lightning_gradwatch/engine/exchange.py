@@ -231,7 +231,8 @@ class RankExchange(Exchange):
     def _take_unsent(self) -> list[Entry]:
         """Return the changed findings that no other rank has received, and count them as sent."""
         self._note_changes()
-        unsent, self._unsent = self._unsent, set()
+        unsent = self._unsent
+        self._unsent = set()
         entries = [e for e in self._ledger.entries if e in unsent and self._sent.get(e) != (e.finding, e.state)]
         self._sent.update((entry, (entry.finding, entry.state)) for entry in entries)
         return entries
@@ -260,7 +261,8 @@ class RankExchange(Exchange):
         weights, gradients = set(), set()
         for theirs in others:
             for name in first.keys() & theirs.keys():
-                (checksum, norm), (their_checksum, their_norm) = first[name], theirs[name]
+                (checksum, norm) = first[name]
+                (their_checksum, their_norm) = theirs[name]
                 if checksum != their_checksum:
                     weights.add(name)
                 if abs(norm - their_norm) > _SAME_NORM * norm:
@@ -270,14 +272,16 @@ class RankExchange(Exchange):
 
     def _adopt_news(self, messages: list[_Message | None]) -> None:
         for rank, message in enumerate(messages):
-            for position, finding, kind, state in message.news if message and rank != self._ranks.rank else ():
-                self._adopt(rank, position, Entry(finding, kind, state=state, home_rank=rank))
+            if message and rank != self._ranks.rank:
+                for position, finding, kind, state in message.news:
+                    self._adopt(rank, position, Entry(finding, kind, state=state, home_rank=rank))
 
     def _adopt(self, rank: int, position: int, theirs: Entry) -> None:
         ledger = self._ledger
         if copy := self._copies.get((rank, position)):
             message = copy.finding.message if theirs.finding.params == copy.finding.params else theirs.finding.message
-            copy.finding, copy.state = replace(theirs.finding, message=message), theirs.state
+            copy.finding = replace(theirs.finding, message=message)
+            copy.state = theirs.state
             ledger.changed.add(copy)
         elif (same := next((entry for entry in ledger.entries if _same_cause(entry, theirs)), None)) is None:
             theirs.finding = replace(theirs.finding, message=f"{theirs.finding.message} on rank {rank}")

@@ -108,7 +108,9 @@ class HistoryKeeper:
                     self._take(label, reader.history, has_others=len(readers) > 1)
 
     def _take(self, label: str, history: OptimizerHistory, *, has_others: bool) -> None:
-        timeline, rows, history.unlogged = self._timeline, history.unlogged, []
+        timeline = self._timeline
+        rows = history.unlogged
+        history.unlogged = []
         if self._epoch:
             self._epoch.add([norm for _, norm, _ in rows])
         for step, norm, _ in rows:
@@ -120,9 +122,10 @@ class HistoryKeeper:
             rates = timeline.rates[label]
             for step, _, rate in rows:
                 rates.add(step, rate)
-            for step, norm, _ in rows if has_others else ():
-                timeline.norms_by_optimizer[label].add(step, norm)
-                self.latest_norms[label] = norm
+            if has_others:
+                for step, norm, _ in rows:
+                    timeline.norms_by_optimizer[label].add(step, norm)
+                    self.latest_norms[label] = norm
 
 
 _DESCRIBING = "describing the setup"
@@ -162,8 +165,10 @@ class Publisher:
         self._recipe: dict[str, Any] | None = None
         self.history = HistoryKeeper(live.optimizers, measured.timeline, self._epoch)
         self._flags: dict[str, float] = {}
-        self._run_id, self._last_log = uuid.uuid4().hex, -1
-        self._started, self._last_picture = time.monotonic(), -math.inf
+        self._run_id = uuid.uuid4().hex
+        self._last_log = -1
+        self._started = time.monotonic()
+        self._last_picture = -math.inf
         self._fault_to_draw = False
 
     def publish(self, step: int, *, log: bool, ends_epoch: bool, cannot_reach_rank_zero: bool = False) -> None:
@@ -175,7 +180,8 @@ class Publisher:
         overdue = log and now - max(self._started, self._last_picture) > _SECONDS_BETWEEN_PICTURES
         if overdue or (self._fault_to_draw and now - self._last_picture > _SECONDS_BETWEEN_PICTURES_OF_FAULTS):
             self._delivery.pictures(status)
-            self._fault_to_draw, self._last_picture = False, time.monotonic()
+            self._fault_to_draw = False
+            self._last_picture = time.monotonic()
 
     def finish(self, step: int, *, failed: bool, cannot_reach_rank_zero: bool) -> None:
         status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
@@ -225,7 +231,8 @@ class Publisher:
         ledger = self._ledger
         if ledger.changed:
             news = worst_first(entry.finding for entry in ledger.news)
-            ledger.news, ledger.changed = [], set()
+            ledger.news = []
+            ledger.changed = set()
             self._fault_to_draw |= any(finding.severity is not Severity.NOTE for finding in news)
             self._delivery.findings(news, status)
 

@@ -35,9 +35,13 @@ class Stopwatch:
         """The current step is timed."""
         self.wants_ordinary_step = True
         """The stopwatch must be told of the next step, even if that is an ordinary one."""
-        self._options, self._planner, self._devices = options, planner, devices
-        self._step, self._logging_steps = first_step + _WARM_UP - 1, 0
-        self._kind, self._inside = _Kind.ORDINARY, False
+        self._options = options
+        self._planner = planner
+        self._devices = devices
+        self._step = first_step + _WARM_UP - 1
+        self._logging_steps = 0
+        self._kind = _Kind.ORDINARY
+        self._inside = False
         self._began = self._entered = self._own = 0.0
         self._own_times: dict[_Kind, list[float]] = {kind: [] for kind in _Kind}
         self._other_times: list[float] = []
@@ -49,7 +53,8 @@ class Stopwatch:
             return
         if self._last_ended is not None:
             self._other_times[-1] += time.perf_counter() - self._last_ended
-        self._step, self._last_ended = step, None
+        self._step = step
+        self._last_ended = None
         self._logging_steps += plan.log
         self.wants_ordinary_step = len(self._own_times[_Kind.ORDINARY]) < _ORDINARY_STEPS
         kind = self._kind_to_time(step, plan, ends_fit)
@@ -71,10 +76,12 @@ class Stopwatch:
     def step_ends(self, ends_epoch: bool) -> None:
         if not self.running:  # a part of it went into a graph
             return
-        now, self.running = time.perf_counter(), False
+        now = time.perf_counter()
+        self.running = False
         self._own_times[self._kind].append(self._own)
         self._other_times.append(now - self._began - self._own)
-        self._last_ended, self.wants_ordinary_step = None if ends_epoch else now, True
+        self._last_ended = None if ends_epoch else now
+        self.wants_ordinary_step = True
 
     def cost(self) -> Cost | None:
         if len(self._other_times) < _MIN_STEPS:

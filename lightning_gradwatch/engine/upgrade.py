@@ -52,7 +52,9 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def _upgrade_memory(check: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """The verdicts of earlier traces are left out, because a resumed run traces its first steps again."""
-    columns, clocks, history = stored["columns"], [], {}
+    columns = stored["columns"]
+    clocks = []
+    history = {}
     if check in _COUNTERS:
         counter, kind = _COUNTERS[check]
         _, counts = columns.pop(counter, (0, {}))

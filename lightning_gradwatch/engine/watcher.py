@@ -53,7 +53,9 @@ class Watcher:
     """Hears the events of a training loop. A part that fails is reported through the boundary, and the rest goes on."""
 
     def __init__(self, run: Run, options: Options, sinks: Sequence[Sink], boundary: Boundary) -> None:
-        self.run, self.options, self._boundary = run, options, boundary
+        self.run = run
+        self.options = options
+        self._boundary = boundary
         params = Params()
         self.planner = Planner(options, run.first_step, run.log_every, fixed=run.shards is not None)
         checks = build_checks(checks_of(options.jobs), params, options.patience_of)
@@ -74,11 +76,14 @@ class Watcher:
             self.exchange = RankExchange(self.live, self.current, self.planner, self.ledger, boundary)
         self._on_registration = torch.compiler.disable(partial(boundary.run, WHOLE, self._registered))
         self._tracing = self.observer.tracing
-        self._life, self._step, self._plan = _Life.WATCHING, run.first_step, SKIPPED
+        self._life = _Life.WATCHING
+        self._step = run.first_step
+        self._plan = SKIPPED
         self._paused_for_update = self._starts_epoch = self._ends_epoch = False
         for part, finding in boundary.failures.items():
             self._part_failed(part, finding)
-        boundary.step, boundary.on_failure = lambda: self._step, self._part_failed
+        boundary.step = lambda: self._step
+        boundary.on_failure = self._part_failed
 
     @property
     def finished(self) -> bool:
@@ -103,7 +108,9 @@ class Watcher:
     ) -> None:
         """A batch starts. With accumulation, several batches make one step."""
         self._starts_epoch |= self._ends_epoch
-        self._step, self._ends_epoch, last_plan = step, ends_epoch, self._plan
+        self._step = step
+        self._ends_epoch = ends_epoch
+        last_plan = self._plan
         self._plan = self.planner.plan(step, ends_epoch=ends_epoch, ends_fit=ends_fit and ends_step)
         if self._plan is last_plan is ORDINARY and not self._stopwatch.wants_ordinary_step:
             self.current.number = step  # most steps, on which every call counts
@@ -253,7 +260,8 @@ class Watcher:
         self._boundary.run(WHOLE, self.observer.close)
         self._boundary.run("keeping the results", self.before_last_report)
         self._boundary.run(_LOGGING, self._report_for_the_last_time, failed)
-        self._boundary.step, self._boundary.on_failure = partial(int, self._step), None
+        self._boundary.step = partial(int, self._step)
+        self._boundary.on_failure = None
 
     def _registered(self, module: Any, name: str, value: Any) -> None:
         """Some module has been given a parameter or a submodule."""
@@ -366,7 +374,8 @@ class Watcher:
         result = None
         with self._boundary.guard(_MEASURING), suppress(NotMeasured):
             if self.live.devices.capture_probes and self.live.devices.are_capturing():
-                self._plan, self._stopwatch.running = SKIPPED, False
+                self._plan = SKIPPED
+                self._stopwatch.running = False
                 self.observer.gradients.note_graph_capture()
                 return None
             running = tracer is not None and tracer.pause()

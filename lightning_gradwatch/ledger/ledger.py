@@ -142,7 +142,8 @@ class Ledger:
             if one is not found[0]:
                 self.add(Entry(finding, entry.kind, slots, raised_at=entry.raised_at))
             elif finding != old:
-                entry.finding, entry.slots = finding, slots
+                entry.finding = finding
+                entry.slots = slots
                 self.changed.add(entry)
 
     def _is_ignored(self, check: str) -> bool:
@@ -286,7 +287,8 @@ class CheckRunner:
     """Hands each check's suspicions to the ledger."""
 
     def __init__(self, ledger: Ledger, boundary: Boundary) -> None:
-        self._ledger, self._boundary = ledger, boundary
+        self._ledger = ledger
+        self._boundary = boundary
         self._failures: Counter[str] = Counter()
 
     def judge(self, record: StepRecord, *, urgent: bool) -> None:

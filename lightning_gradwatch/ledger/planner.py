@@ -28,8 +28,10 @@ class _Allowance:
     """Bounds the closer looks that suspicions can ask for, and earns a few back so that a late fault gets some."""
 
     def __init__(self, most: int, steps_per_refill: int, step: int) -> None:
-        self._most, self._rate = most, 1 / steps_per_refill
-        self._left, self._step = float(most), step
+        self._most = most
+        self._rate = 1 / steps_per_refill
+        self._left = float(most)
+        self._step = step
 
     def take(self, step: int) -> bool:
         self._left = min(self._most, self._left + max(0, step - self._step) * self._rate)
@@ -65,7 +67,9 @@ class Planner:
         self._granted: tuple[int, Need] = (-1, Need.NOTHING)
 
     def set_intervals(self, log_every: int, check_every: int) -> None:
-        self.interval, self.every, self._quiet_until = log_every, check_every, self._first
+        self.interval = log_every
+        self.every = check_every
+        self._quiet_until = self._first
 
     def request(self, need: Need, step: int) -> None:
         if need and self._checks:
@@ -93,7 +97,9 @@ class Planner:
         anchor = self._checks and (self.every == 1 or self._boundary[0] == step + 1) and self._audit_follows(step)
         self._quiet_until = self._next_event(step) - 1
         if self._fixed:  # there is nothing to trace, and what one rank measures all must
-            audit, trace, anchor = compare, False, False
+            audit = compare
+            trace = False
+            anchor = False
         check = shared or audit or anchor or bool(need)
         review, anchor = audit or bool(need), anchor and not audit
         return Plan(check, review, audit, trace, anchor, log, shared, compare)
@@ -116,7 +122,8 @@ class Planner:
             return
         trace = self._boundaries < _TRACED_BOUNDARIES or (self._boundary_wanted and self._traces.take(step))
         if trace or step - self._last_boundary >= _BOUNDARY_SPACING:
-            self._boundary, self._last_boundary = (step + 1, trace), step
+            self._boundary = (step + 1, trace)
+            self._last_boundary = step
         self._boundaries += 1
         self._boundary_wanted = False
 

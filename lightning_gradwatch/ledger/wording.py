@@ -28,7 +28,8 @@ class Wording:
 
     def __init__(self, params: Params) -> None:
         self._params = params
-        self._tree, self._version = NameTree(()), -1
+        self._tree = NameTree(())
+        self._version = -1
 
     def finding(self, check: Check, severity: Severity, step: int, suspicion: Suspicion, aside: str) -> Finding:
         params, cause, slots = self._params, suspicion.cause, suspicion.slots
@@ -52,8 +53,15 @@ class Wording:
         in_text = "these parameters" if many and len(choices[0]) > _LONGEST_REPEATED_SUBJECT else choices[0]
         acceptable = severity is not Severity.NOTE and check.can_be_accepted
         return Finding(
-            *(check.name, severity, tuple(names), step, message),
-            *(fill(text, in_text), fill(cause.help, in_text), cause.where.location, cause.where.user_location),
+            check=check.name,
+            severity=severity,
+            params=tuple(names),
+            step=step,
+            message=message,
+            cause=fill(text, in_text),
+            help=fill(cause.help, in_text),
+            location=cause.where.location,
+            user_location=cause.where.user_location,
             accept=_ignore_entries(check.name, subjects, cause.where) if acceptable else (),
             since=suspicion.since,
         )

@@ -35,6 +35,7 @@ def read_fingerprint(tensors: Sequence[Tensor | None], like: Fingerprints | None
     positions: list[int] = []
     lengths: list[int] = []
     checksums, samples = [], []
+    # Each row of a block is one whole tensor, and `rows` are their positions in `tensors`.
     for rows, block in blocks(tensors, uncut=True):
         if block.is_complex():
             block = torch.view_as_real(block.resolve_conj()).flatten(1)

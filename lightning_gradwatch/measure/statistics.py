@@ -28,7 +28,10 @@ def sums(tensors: Sequence[Tensor | None]) -> Floats:
 @torch.no_grad()
 def read_sums(tensors: Sequence[Tensor | None]) -> Reading[Floats]:
     """A row for each tensor: its squares, sum, non-zero count and largest magnitude, however small or large."""
-    host_rows, host_sums, device_rows, device_sums = [], [np.zeros((0, 4))], [], []
+    host_rows = []
+    host_sums = [np.zeros((0, 4))]
+    device_rows = []
+    device_sums = []
     for rows, whole in blocks(tensors, uncut=True):
         on_host = whole.is_cpu and whole.dtype is not torch.float64 and not whole.is_complex()
         for block in whole.split(_HOST_STRETCH if on_host else block_size(whole), 1):

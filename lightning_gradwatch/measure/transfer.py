@@ -32,7 +32,8 @@ class Reading(Generic[T]):
 
     def __init__(self, finish: Callable[..., T], *groups: Sequence[Tensor]) -> None:
         """`finish` gets one array for each group, which holds the group's vectors end to end."""
-        self.finish, self.groups = finish, groups
+        self.finish = finish
+        self.groups = groups
         self.arrays: list[Array] | None = None if any(groups) else [np.zeros(0)] * len(groups)
 
     def result(self) -> T:
@@ -48,7 +49,8 @@ def fetch(readings: Iterable[Reading[Any]]) -> None:
         return
     arrays = iter(to_host(*(group for reading in waiting for group in reading.groups)))
     for reading in waiting:
-        reading.arrays, reading.groups = [next(arrays) for _ in reading.groups], ()
+        reading.arrays = [next(arrays) for _ in reading.groups]
+        reading.groups = ()
 
 
 def to_host(*groups: Sequence[Tensor]) -> list[Array]:

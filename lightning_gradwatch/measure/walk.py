@@ -56,8 +56,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     """What an object holds in its `__dict__` and its `__slots__`, without running a property."""
     found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
     for base in type(value).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(member) is MemberDescriptorType:
-                with suppress(AttributeError):  # not set
-                    found[name] = member.__get__(value)
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if type(member) is MemberDescriptorType:
+                    with suppress(AttributeError):  # not set
+                        found[name] = member.__get__(value)
     return found

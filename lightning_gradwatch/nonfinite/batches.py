@@ -65,7 +65,8 @@ class KeptBatches:
         if not self.batches:
             return
         latest = self.batches[-1]
-        latest.loss, latest.size = loss, sum(map(_size, parts_of((latest.data, latest.entries))))
+        latest.loss = loss
+        latest.size = sum(map(_size, parts_of((latest.data, latest.entries))))
         too_much = len(self.batches) >= _MAX_BATCHES or sum(batch.size for batch in self.batches) > MAX_BYTES
         if too_much and not self._keeps_all:
             self.batches.pop()
@@ -73,7 +74,8 @@ class KeptBatches:
 
     def clear(self) -> None:
         self.batches.clear()
-        self.dropped_some, self.at_fault = False, None
+        self.dropped_some = False
+        self.at_fault = None
 
 
 def parts_of(batch: Any) -> list[Any]:

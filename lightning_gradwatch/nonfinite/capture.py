@@ -128,7 +128,8 @@ class FailingSteps:
 
     def follow_up(self, event: NonFinite, entry: Entry | None, on_every_rank: bool) -> None:
         """`entry` is the one that the event has just opened on this rank, if it has."""
-        run, self._seen = self._live.run, self._seen + 1
+        run = self._live.run
+        self._seen = self._seen + 1
         rank = run.ranks.rank if run.ranks else 0
         folder = self._folder() if self._capture_is_due and (rank == 0 or not on_every_rank) else ""
         at_fault, taken = [rank], _names_in(folder)

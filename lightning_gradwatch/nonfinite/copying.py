@@ -87,7 +87,8 @@ class _TrainerView:
     """Stands in for the Trainer. What is read from it is copied, and what is set stays here."""
 
     def __init__(self, trainer: pl.Trainer, copies: SharingCopies) -> None:
-        self.__trainer, self.__copies = trainer, copies
+        self.__trainer = trainer
+        self.__copies = copies
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.__trainer, name)

@@ -25,7 +25,9 @@ class ForwardPasses:
 
     def __init__(self, model: nn.Module, folder: str, boundary: Boundary) -> None:
         self.passes: deque[dict[str, Any]] = deque(maxlen=_MAX_PASSES)
-        self._folder, self._boundary, self._precision = folder, boundary, "32-true"
+        self._folder = folder
+        self._boundary = boundary
+        self._precision = "32-true"
         self._device = next((param.device for param in model.parameters()), torch.device("cpu"))
         self._random_state = random_state_reader(self._device)
         starts, ends = (

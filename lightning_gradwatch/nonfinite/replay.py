@@ -35,7 +35,9 @@ class TrainerReplayer:
     """Runs `training_step` and `backward` again, on copies of the module, the batch and the Trainer."""
 
     def __init__(self, trainer: pl.Trainer, kept: KeptBatches) -> None:
-        self._trainer, self._device, self.kept = trainer, trainer.strategy.root_device, kept
+        self._trainer = trainer
+        self._device = trainer.strategy.root_device
+        self.kept = kept
 
     def trace_step(self, subject: Subject, slots_of_module: Mapping[int, Sequence[int]]) -> Trace:
         if not self.kept.batches:

@@ -25,7 +25,8 @@ class Skipper:
     def __init__(self, model: nn.Module) -> None:
         self.steps = 0
         """How many have been skipped, in this fit and those that it resumes."""
-        self._model, self._dropped = model, False
+        self._model = model
+        self._dropped = False
         self._kept: list[tuple[str, weakref.ref[nn.Module], str, Tensor | None]] = []
 
     def drop(self, optimizer: Optimizer) -> None:
@@ -33,7 +34,8 @@ class Skipper:
         for group in optimizer.param_groups:
             for param in group["params"]:
                 param.grad = None
-        self.steps, self._dropped = self.steps + (not self._dropped), True
+        self.steps = self.steps + (not self._dropped)
+        self._dropped = True
 
     def find_buffers(self) -> None:
         """Copy the buffers. Those that are not finite to begin with, such as masks, are left alone."""
@@ -51,11 +53,14 @@ class Skipper:
 
     def step_ends(self) -> tuple[str, ...]:
         """Returns the names of the buffers that stay spoiled."""
-        dropped, self._dropped = self._dropped, False
+        dropped = self._dropped
+        self._dropped = False
         now = ((name, getattr(module(), key, None), copy) for name, module, key, copy in self._kept)
         present: list[tuple[str, Any, Any]] = [entry for entry in now if _is_readable(entry[1])]
         bad = ~np.isfinite(exact_norms([buffer for _, buffer, _ in present])) if dropped else [False] * len(present)
-        spoiled, copies, sources = [], [], []
+        spoiled = []
+        copies = []
+        sources = []
         for (name, buffer, copy), is_bad in zip(present, bad, strict=True):
             if copy is not None and (copy.shape, copy.device) == (buffer.shape, buffer.device):
                 copies.append(buffer.detach() if is_bad else copy)

@@ -104,7 +104,9 @@ class IdleUnitsCollector:
 
     def count(self, reader: GradReader) -> None:
         """The observer calls it on ordinary steps too, while a window is open."""
-        step, (slots, reading), self._started = self._step.number, self._started or self._start(reader, ()), None
+        step = self._step.number
+        (slots, reading) = self._started or self._start(reader, ())
+        self._started = None
         for slot, units in zip(slots, reading.result(), strict=True):
             share = np.count_nonzero(units) / len(units)
             if share < DEAD_SHARE and slot not in self.open:
@@ -141,7 +143,8 @@ class IdleUnitsCollector:
             del self.open[slot]
             self._not_before[slot] = step + _PAUSE_FACTOR * (steps - 1)
         elif steps >= IDLE_WINDOW:
-            self._finished[slot], self._not_before[slot] = self.open.pop(slot).seen, _PAUSE_FACTOR * step
+            self._finished[slot] = self.open.pop(slot).seen
+            self._not_before[slot] = _PAUSE_FACTOR * step
             self._step.worth_judging = True
 
 

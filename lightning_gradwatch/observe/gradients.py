@@ -80,7 +80,8 @@ class Gradients:
 
     def account_for_missed_step(self, reader: GradReader) -> None:
         """The loop announced a step that torch's hooks did not see: a scaler skipped it, or the optimizer has none."""
-        norms, reader.phase = reader.measured(), Phase.WAITING
+        norms = reader.measured()
+        reader.phase = Phase.WAITING
         if not np.isfinite(norms).all():
             if self._live.run.scaler is not None:
                 self._lose(reader, norms, skipped=True)
@@ -119,7 +120,8 @@ class Gradients:
             self._measured.note_losses(self._measured.losses.read() or self._announced_loss())
         if slots := list(self._stepped_in_backward):
             self._live.params.stepped_in_backward[slots] = True
-        event, self._nonfinite = self._nonfinite, None
+        event = self._nonfinite
+        self._nonfinite = None
         return event
 
     def without_optimizer(self, events: GradEvents | None) -> Mask:

@@ -88,7 +88,8 @@ class GradLifetimes:
         self.events = self._no_events()
 
     def next_batch(self) -> GradEvents:
-        events, self.events = self.events, self._no_events()
+        events = self.events
+        self.events = self._no_events()
         return replace(events, waiting=any(touched.any() for touched in self._passes))
 
     def batch_starts(self) -> None:
@@ -181,7 +182,9 @@ class GradLifetimes:
     def _read(self, look: Look) -> tuple[Floats, Mask]:
         """Update the norms. Returns the earlier ones, and which gradients are still the same object."""
         same = np.array([known == now for known, now in zip(self._grads, look.identities, strict=True)], bool)
-        before, self._grads, self._norms = self._norms, look.identities, look.norms.result()
+        before = self._norms
+        self._grads = look.identities
+        self._norms = look.norms.result()
         return before, same
 
     def _no_events(self) -> GradEvents:
@@ -240,7 +243,8 @@ class GradEventsCollector:
 
     def before_backward(self) -> bool:
         """Returns whether this begins a pass."""
-        reader, self.closure_ended = self.closure_ended, None
+        reader = self.closure_ended
+        self.closure_ended = None
         self._enter_last_pass()
         if self.lifetimes and reader and reader.phase is Phase.UPDATING:
             self.lifetimes.closure_runs_again(reader.history.slots)
@@ -285,6 +289,7 @@ class GradEventsCollector:
 
     def _enter_last_pass(self) -> None:
         if self._last_pass:
-            (lifetimes, look), self._last_pass = self._last_pass, None
+            (lifetimes, look) = self._last_pass
+            self._last_pass = None
             if lifetimes is self.lifetimes:
                 lifetimes.after_backward(look, self._live.params.optimized, self._live.optimizers.owner)

@@ -112,7 +112,9 @@ class ParamRegistry:
         self.refresh()
 
     def refresh(self) -> None:
-        params, rows, replaced_at = self.params, self._rows, dict(self.params.replaced_at)
+        params = self.params
+        rows = self._rows
+        replaced_at = dict(self.params.replaced_at)
         found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
         self._modules.clear()
         self.newcomers = []
@@ -121,7 +123,9 @@ class ParamRegistry:
         vacant = {params.names[slot]: slot for slot, tensor in enumerate(self.tensors) if id(tensor) not in found}
         for slot in vacant.values():
             self.tensors[slot] = None
-        known, self.slots, self.slots_of_module = self.slots, {}, {}
+        known = self.slots
+        self.slots = {}
+        self.slots_of_module = {}
         for identity, (tensor, module, key, names) in found.items():
             slot = known.get(identity, vacant.get(names[0], len(self.tensors)))
             if slot == len(self.tensors):
@@ -130,7 +134,8 @@ class ParamRegistry:
                 self.newcomers.append(slot)
                 if identity in self._registered_at:
                     replaced_at[slot] = self._registered_at[identity]
-            self.tensors[slot], self._homes[slot] = tensor, (weakref.ref(module), key)
+            self.tensors[slot] = tensor
+            self._homes[slot] = (weakref.ref(module), key)
             rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
             self.slots[identity] = slot
             self.slots_of_module.setdefault(id(module), []).append(slot)
@@ -174,7 +179,9 @@ class ParamRegistry:
     def leave_out(self, tensors: Iterable[Tensor]) -> None:
         """Stop reading tensors whose gradients cannot be measured."""
         self._odd_gradients.update(slots := self.slots_of(tensors))
-        self.params.exists[slots], self.params.unreadable[slots], self.outdated = False, True, True
+        self.params.exists[slots] = False
+        self.params.unreadable[slots] = True
+        self.outdated = True
 
     def readable(self) -> list[Tensor | None]:
         present = zip(self.tensors, self.params.exists.tolist(), strict=True)

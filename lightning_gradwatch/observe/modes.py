@@ -53,7 +53,8 @@ class Modes:
 
     def look_for_a_switch(self) -> None:
         if (flags := self._read_flags()) != self._flags:
-            self._flags, self._switches = flags, self._switches + 1
+            self._flags = flags
+            self._switches = self._switches + 1
             if self._switches <= _MAX_SWITCHES:
                 self._feedback.request(Need.AUDIT, self._step.number + 1)
 
@@ -67,7 +68,8 @@ class Modes:
             self._parts.update((part.name, part) for part in self._in_eval_mode("", self._live.run.model, trained))
 
     def step_ends(self) -> tuple[EvalPart, ...] | None:
-        parts, self._parts = self._parts, None
+        parts = self._parts
+        self._parts = None
         return None if parts is None else tuple(parts.values())
 
     def validation_batch_starts(self) -> None:
@@ -83,7 +85,8 @@ class Modes:
     def validation_batch_ends(self) -> None:
         if (look := self._look) is None:
             return
-        trace, self._look = look.close(), None
+        trace = look.close()
+        self._look = None
         if look.error:
             self._feedback.boundary.fail("the tracer", look.error)
         # Dropout layers that are switched on one by one, under a model in eval mode, are on for a reason.

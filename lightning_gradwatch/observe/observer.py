@@ -144,7 +144,8 @@ class Observer:
         if self._step.plan.check and reader.phase is Phase.WAITING:
             scale = getattr(optimizer, "grad_scale", None)
             self._measure(reader, 1.0 if scale is None else scale)
-        reader.phase, reader.hooked = Phase.UPDATING, True
+        reader.phase = Phase.UPDATING
+        reader.hooked = True
         if not self._step.plan.check:
             return None
         if self._writes and (written := reader.written_since_step()) is not None:
@@ -182,7 +183,8 @@ class Observer:
         reader = self._live.optimizers.by_id.get(id(optimizer)) or self._live.optimizers.known(optimizer)
         if reader is None or reader.phase is not Phase.UPDATING:
             return
-        reader.phase, plan = Phase.WAITING, self._step.plan
+        reader.phase = Phase.WAITING
+        plan = self._step.plan
         if reader.audited:
             reader.audited = reader.due = False
             if self._events:
@@ -199,7 +201,10 @@ class Observer:
     def update_failed(self, optimizer: Optimizer) -> None:
         """The weights may be half updated, and the gradients may be used again, so neither says anything."""
         if reader := self._live.optimizers.known(optimizer):
-            reader.phase, reader.versions, reader.audited, reader.unaudited = Phase.WAITING, None, False, True
+            reader.phase = Phase.WAITING
+            reader.versions = None
+            reader.audited = False
+            reader.unaudited = True
             if reader.history.last_step == self._step.number > 0:
                 reader.history.last_step -= 1
         self._forget_gradients()
@@ -218,7 +223,8 @@ class Observer:
             self._modes.look_for_a_switch()
         if self._live.skipper:
             self._spoiled_buffers = self._live.skipper.step_ends()
-        self._step.loss, judged = None, self._step.worth_judging or self._step.plan.review
+        self._step.loss = None
+        judged = self._step.worth_judging or self._step.plan.review
         if judged or registry.outdated or registry.new_birthplace or self._step.number >= self._structure.next_sweep:
             if registry.outdated or not self._step.plan.log or self._step.plan.trace:  # a logging step has just looked
                 self._follow_structure()

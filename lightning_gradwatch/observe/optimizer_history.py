@@ -30,7 +30,10 @@ class OptimizerHistory:
     """The steps of one optimizer. `OptimizerSummary` describes the attributes that the checks get to see."""
 
     def __init__(self, params: Params, sizes: ParamHistory, key: str, name: str) -> None:
-        self.params, self._sizes, self.key, self.name = params, sizes, key, name
+        self.params = params
+        self._sizes = sizes
+        self.key = key
+        self.name = name
         self.slots: Ints = np.zeros(0, np.int64)
         self.holds_others = False
         """The optimizer also holds trainable tensors that are not the model's, or cannot be read."""
@@ -100,7 +103,9 @@ class OptimizerHistory:
         params, count = self.params, len(self._rows)
         rows = np.zeros((count, len(self.slots)))
         rows[:, self._pattern != NO_GRAD] = self._rows
-        steps, self._rows, self._row_steps = self._row_steps, [], []
+        steps = self._row_steps
+        self._rows = []
+        self._row_steps = []
         trainable = params.trainable[self.slots]
         self.idle = 0 if trainable.any() or self.holds_others else self.idle + count
         params.norm[self.slots] = rows[-1]
@@ -147,7 +152,8 @@ class OptimizerHistory:
         if not len(zero) and not params.zero_run.any():
             return
         starting, fed = zero[params.zero_run[zero] == 0], fed[params.zero_run[fed] > 0]
-        params.zero_run_since[starting], params.nonzero_steps[starting] = steps[0], 0
+        params.zero_run_since[starting] = steps[0]
+        params.nonzero_steps[starting] = 0
         params.nonzero_steps_in_a_row[zero] = 0
         params.nonzero_steps_in_a_row[fed] += count
         params.nonzero_steps[fed] += count

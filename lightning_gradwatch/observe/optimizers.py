@@ -65,7 +65,8 @@ class GradReader:
         self.hooked = False
         """The optimizer's step is known to fire torch's hooks."""
         self.versions: list[int] | None = None
-        self._registry, self._source = registry, source
+        self._registry = registry
+        self._source = source
         self._present: list[bool] = []
         self._zeros: list[int] = []
         self._norms_of: Callable[[Sequence[Tensor]], list[float]] = _any_norms
@@ -97,7 +98,9 @@ class GradReader:
         self._versioned = [NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
         self._kinds: list[type] = []
         self._rates: list[Any] = []
-        self.phase, self.versions, self._settled = Phase.WAITING, None, False
+        self.phase = Phase.WAITING
+        self.versions = None
+        self._settled = False
 
     def unsettle(self) -> None:
         """Make the next step take the thorough route."""
@@ -108,7 +111,8 @@ class GradReader:
         if not self._source.is_local:
             scale = float(scale)
             whole = self._source.grad_norms(self.tensors)
-            self._present, self.norms = (whole != NO_GRAD).tolist(), (whole[whole != NO_GRAD] / scale).tolist()
+            self._present = (whole != NO_GRAD).tolist()
+            self.norms = (whole[whole != NO_GRAD] / scale).tolist()
             self.phase, self.total, self.scale = Phase.MEASURED, math.hypot(*self.norms), scale
             return
         grads = list(map(grad_of, self.tensors))
@@ -133,10 +137,14 @@ class GradReader:
         scale = found if on_device and UNDERFLOWS < (found := norms.pop()) < math.inf else float(scale)
         if scale != 1:
             norms = [norm / scale for norm in norms]
-        self.phase, self.norms, self.total, self.scale = Phase.MEASURED, norms, math.hypot(*norms), scale
+        self.phase = Phase.MEASURED
+        self.norms = norms
+        self.total = math.hypot(*norms)
+        self.scale = scale
         zeros = [position for position, norm in enumerate(norms) if not norm] if 0.0 in norms else []
         if zeros != self._zeros or not self.total < math.inf:
-            self._zeros, self.usual = zeros, False
+            self._zeros = zeros
+            self.usual = False
         elif self._too_small:
             for position, norm in self._too_small.items():
                 norms[position] = norm
@@ -150,7 +158,8 @@ class GradReader:
         rates = [None if type(rate := group.get("lr")) is Tensor else rate for group in self.optimizer.param_groups]
         if rates == self._rates:
             return False
-        earlier, self._rates = self._rates, rates
+        earlier = self._rates
+        self._rates = rates
         numbers = [rate for rate in rates if isinstance(rate, (int, float))]
         self.history.note_rate(step, max(numbers, default=0.0))
         self.history.rate = max(numbers, default=self.history.rate)
@@ -162,9 +171,11 @@ class GradReader:
             params.lr[slots] = rate = _number(group.lr)
             rates.append(rate)
             params.highest_lr[slots] = np.fmax(params.highest_lr[slots], rate)
-            params.scheduled[slots], params.eps[slots] = group.scheduled, _number(group.eps)
+            params.scheduled[slots] = group.scheduled
+            params.eps[slots] = _number(group.eps)
             params.weight_decay[slots] = decay if math.isfinite(decay := _number(group.weight_decay)) else 0.0
-            params.decay_is_coupled[slots], params.base_lr[slots] = group.decay_is_coupled, _number(group.base_lr)
+            params.decay_is_coupled[slots] = group.decay_is_coupled
+            params.base_lr[slots] = _number(group.base_lr)
             since = params.lr_zero_since[slots]
             params.lr_zero_since[slots] = np.where(since < 0, params.steps[slots], since) if rate == 0 else -1
         self.history.rate = max(rates, default=math.nan)
@@ -211,7 +222,8 @@ class GradReader:
         return self.history.slots[np.array(versions) != self.versions]
 
     def _arrange(self, grads: list[Tensor | None], kinds: list[type]) -> None:
-        self._kinds, self.usual = kinds, False
+        self._kinds = kinds
+        self.usual = False
         self._present = [grad is not None for grad in grads]
         self._gaps = not all(self._present)
         self._too_small = {}
@@ -247,7 +259,9 @@ class OptimizerRegistry:
         """The position of the reader of each parameter's optimizer."""
         self._declared = declared
         self._known: list[Optimizer] = []
-        self._registry, self._source, self._sizes = registry, source, sizes
+        self._registry = registry
+        self._source = source
+        self._sizes = sizes
         self._keys = map(str, itertools.count())
         self.refresh()
 

@@ -64,13 +64,15 @@ class Resume:
         return {"tensors": tensors, "opening_rates": self._kept.get("opening_rates", list(map(float, opening)))}
 
     def expect(self, kept: dict[str, Any], loaded: Loaded | None) -> None:
-        self._kept, self._loaded = kept, loaded
+        self._kept = kept
+        self._loaded = loaded
 
     def compare(self) -> None:
         """Call it after the hooks that start the fit, and before those that any epoch or batch runs."""
         if (loaded := self._loaded) is None:
             return
-        self._loaded, kept = None, self._kept["tensors"]
+        self._loaded = None
+        kept = self._kept["tensors"]
         now = signatures(self._tensors(saved=True) | self._tensors(saved=False))
         odd = [name for name in now if name in kept and not are_alike(now[name], kept[name])]
         saved = [name for name in odd if name in loaded.tensors and not are_alike(now[name], loaded.tensors[name])]
@@ -97,7 +99,8 @@ class Resume:
     def step_ends(self) -> ResumeMismatches | None:
         if self._rates and self._found is None and self._step.number - self._live.run.first_step < _STEPS_FOLLOWED:
             self._found = self._restart()
-        found, self._found = self._found, None
+        found = self._found
+        self._found = None
         return found
 
     def _restart(self) -> ResumeMismatches | None:

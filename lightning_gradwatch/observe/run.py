@@ -49,7 +49,7 @@ class Batches(Protocol):
         """Describe the batch that is most likely at fault."""
 
     def for_capture(self) -> dict[str, Any]:
-        """The batches, the position and the precision, as `outputs/capture_file.py` describes them."""
+        """The batches, the position and the precision, as `nonfinite/capture.py` describes them."""
 
     def folder(self) -> str:
         """Where the reports go."""

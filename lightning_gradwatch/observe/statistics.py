@@ -56,7 +56,10 @@ class StatsCollector:
         """Put the statistics that were started into the table."""
         if (unread := self._unread) is None:
             return
-        params, stats, slots, self._unread = self._live.params, self._measured.stats, unread.slots, None
+        params = self._live.params
+        stats = self._measured.stats
+        slots = unread.slots
+        self._unread = None
         fetch([unread.gradients, unread.weights])
         stats.follow_names(params)
         stats.measured[unread.held] = False

@@ -29,7 +29,8 @@ class StepHooks:
     """Reports each step once, however many wrappers and closure calls it involves."""
 
     def __init__(self, listener: StepListener, boundary: Boundary, *, in_compiled_code: bool) -> None:
-        self._listener, self._boundary = listener, boundary
+        self._listener = listener
+        self._boundary = boundary
         self._open: list[Optimizer | None] = []
         """The steps now running. None stands for a closure, in which a step is a new one and not a nested one."""
         self._after_closure: Callable[[Optimizer], None] = partial(boundary.run, WHOLE, listener.before_update)

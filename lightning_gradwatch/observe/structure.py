@@ -48,7 +48,8 @@ class Sweep:
         flags = self._read_flags()
         if flags == self._flags:
             return False, False
-        self._flags, key = flags, hash(tuple(flags))
+        self._flags = flags
+        key = hash(tuple(flags))
         new = key not in self._known and len(self._known) < _MAX_STATES
         if new:
             self._known.add(key)
@@ -79,7 +80,9 @@ class Structure:
     """A sharded model is taken as it was at the start, because FSDP swaps its parameters on every forward pass."""
 
     def __init__(self, live: LiveModel, request: Callable[[Need, int], None]) -> None:
-        self._registry, self._optimizers, self._request = live.registry, live.optimizers, request
+        self._registry = live.registry
+        self._optimizers = live.optimizers
+        self._request = request
         self._is_local = live.source.is_local
         self._sweep = Sweep(live.registry)
         self._interval = _SWEEP_INTERVAL if live.options.check_every_n_steps == 1 else 1

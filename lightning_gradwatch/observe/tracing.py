@@ -162,7 +162,8 @@ class Tracing:
 
     def close(self) -> None:
         if tracer := self.tracer:
-            self.tracer, self.lingering = None, [*self.lingering, tracer]
+            self.tracer = None
+            self.lingering = [*self.lingering, tracer]
             if tracer.error:
                 self._failures += 1
                 self._feedback.boundary.fail("the tracer", tracer.error)

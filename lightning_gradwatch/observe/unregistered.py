@@ -45,6 +45,7 @@ class _Holder:
 
     path: str
     through_copy: bool = False
+    """The attribute holds the result of an operation on the tensor, such as `.to()`."""
     in_eval_mode: bool = False
 
 
@@ -55,21 +56,23 @@ class UnregisteredSearch:
         self._live = live
         self._step = step
         self._candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._parameters: list[Tensor] = []
-        """One that `forward` makes would be gone by the end of the step. An input that requires a gradient may go."""
+        self._keep_alive: list[Tensor] = []
+        """A parameter that `forward` makes would otherwise be freed before the step ends."""
         self._handled: set[int] = set()
         self._earlier: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.optimized: set[int] = set()
-        """The ids of the tensors in any optimizer that has stepped."""
+        """The ids of the tensors in any optimizer that has stepped, or that the model holds."""
 
     def consider(self, found: Iterable[Tensor]) -> None:
-        for leaf in found if self._step.plan.trace else ():
-            if id(leaf) not in self._live.registry.slots:
-                self._candidates[id(leaf)] = leaf
-                if isinstance(leaf, nn.Parameter):
-                    self._parameters.append(leaf)
+        if self._step.plan.trace:
+            for leaf in found:
+                if id(leaf) not in self._live.registry.slots:
+                    self._candidates[id(leaf)] = leaf
+                    if isinstance(leaf, nn.Parameter):
+                        self._keep_alive.append(leaf)
 
     def mark_handled(self, tensors: Iterable[Tensor]) -> None:
+        """Note tensors whose gradient the user's code reads, as it does for an adversarial input."""
         self._handled.update(map(id, tensors))
 
     def step_ends(self) -> tuple[UnregisteredTensor, ...] | None:
@@ -118,5 +121,6 @@ class UnregisteredSearch:
             unregistered.append(described)
         self._earlier = {id(t): (weakref.ref(t), checksum) for t, checksum in zip(found, checksums, strict=True)}
         self._candidates.clear()
-        self._parameters, self._handled = [], set()
+        self._keep_alive = []
+        self._handled = set()
         return unregistered

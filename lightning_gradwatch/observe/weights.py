@@ -37,7 +37,9 @@ class WeightAudit:
         self, params: Params, weights: Callable[[], Sequence[Tensor | None]], explained: Callable[[], Mask]
     ) -> None:
         """`explained` marks the parameters whose writes are of no further interest."""
-        self._params, self._weights, self._explained = params, weights, explained
+        self._params = params
+        self._weights = weights
+        self._explained = explained
         self._size = len(params)
         self.changes = WeightChanges.none(self._size)
         self.latest = self._before = self._after = fingerprint(weights())
@@ -53,7 +55,8 @@ class WeightAudit:
         return self._started
 
     def next_batch(self) -> WeightChanges:
-        changes, self.changes = self.changes, WeightChanges.none(self._size)
+        changes = self.changes
+        self.changes = WeightChanges.none(self._size)
         return changes
 
     def missed_step(self, slots: Ints) -> None:
@@ -71,7 +74,9 @@ class WeightAudit:
         return now
 
     def before_step(self, slots: Ints) -> None:
-        now, own, changes = self.look(), self._params.mask(slots), self.changes
+        now = self.look()
+        own = self._params.mask(slots)
+        changes = self.changes
         known = own & self._has_after
         drifted = known & now.differs(self._after)
         changes.drift[known] = 0.0
@@ -90,7 +95,9 @@ class WeightAudit:
         """Returns the estimated norm of every parameter's update, or NaN where the sample has missed it."""
         params, changes = self._params, self.changes
         previous, now = self._take()
-        own, changed, sizes = params.mask(slots), now.differs(previous), now.norms(now.values - previous.values)
+        own = params.mask(slots)
+        changed = now.differs(previous)
+        sizes = now.norms(now.values - previous.values)
         changes.stepped[own] = changes.moved[changed & own] = True
         meant_to_move = own & params.trainable & ~params.is_none
         changes.moved_while_frozen[changed & ~meant_to_move & ~params.is_buffer] = True
@@ -110,8 +117,10 @@ class WeightAudit:
         self._has_after |= own
 
     def _take(self) -> tuple[Fingerprints, Fingerprints]:
-        reading, self._started = self._started or self.start_fingerprint(), None
-        previous, self.latest = self.latest, reading.result()
+        reading = self._started or self.start_fingerprint()
+        self._started = None
+        previous = self.latest
+        self.latest = reading.result()
         if self.latest.layout != previous.layout:  # a tensor changed its shape, dtype or device
             previous = self._before = self._after = self.latest
             self._has_before[:] = self._has_after[:] = False
@@ -169,7 +178,8 @@ class WeightChangesCollector:
             self._step.worth_judging = True
 
     def take_touched(self) -> Mask | None:
-        touched, self._touched = self._touched, []
+        touched = self._touched
+        self._touched = []
         return self._live.params.mask(np.concatenate(touched)) if touched else None
 
     def fingerprints(self) -> Fingerprints | None:
@@ -213,7 +223,8 @@ class WeightChangesCollector:
         moved = (update > 0) & (update < np.inf)
         self._measured.timeline.params.add(UPDATE, [self._step.number], slots[moved], np.log10(update[moved])[None])
         first, rate = params.first_weight_rms[slots], params.lr[slots]
-        params.weight_rms[slots], params.first_weight_rms[slots] = weight, np.where(np.isnan(first), weight, first)
+        params.weight_rms[slots] = weight
+        params.first_weight_rms[slots] = np.where(np.isnan(first), weight, first)
         params.largest_update_rms[slots] = np.fmax(params.largest_update_rms[slots], update)
         # The step along the gradient is about orthogonal to the weights, and decay is parallel to them.
         decay = np.fmax(abs(rate * params.weight_decay[slots] * weight), 0)

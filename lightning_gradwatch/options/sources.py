@@ -43,7 +43,9 @@ def from_environment() -> dict[str, Setting]:
 def from_project_file() -> dict[str, Setting]:
     if (path := _nearest_project_file()) is None:
         return {}
-    source, table, settings = f"[tool.gradwatch] in {path}", _table_in(path), {}
+    source = f"[tool.gradwatch] in {path}"
+    table = _table_in(path)
+    settings = {}
     if not isinstance(table, dict):
         raise ValueError(f"{source} must be a table of options, got {table!r}")
     for key, value in table.items():

@@ -58,7 +58,9 @@ class Folder:
         return name
 
     def rename(self, name: str, new_name: str) -> None:
-        files, source, target = self._files, f"{self._path}/{name}", f"{self._path}/{new_name}"
+        files = self._files
+        source = f"{self._path}/{name}"
+        target = f"{self._path}/{new_name}"
         if isinstance(files, LocalFileSystem):  # on Windows its `mv` copies over a file that exists
             os.replace(source, target)
         elif type(files).mv is AbstractFileSystem.mv:  # which takes a `[` in a path for a pattern

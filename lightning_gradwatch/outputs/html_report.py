@@ -132,7 +132,9 @@ def _embedded(drawn: plots.Picture | None) -> str:
 
 
 def _rows(status: Status) -> list[dict[str, Any]]:
-    table, statistics, rows = status.table, json_report.statistics(status), []
+    table = status.table
+    statistics = json_report.statistics(status)
+    rows = []
     for slot in np.flatnonzero(table.exists & ~table.is_buffer).tolist():
         name = table.names[slot]
         values = statistics.get(name, [math.nan] * len(STAT_NAMES))

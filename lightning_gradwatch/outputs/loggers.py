@@ -1,4 +1,4 @@
-"""Sends the scalars to any Lightning logger."""
+"""Sends the scalars to any Lightning logger, and writes the findings as Markdown for those that show text."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def summary(status: Status) -> str:
         state = f"at step {finding.step}" + (
             "" if finding.resolved_at is None else f", resolved at {finding.resolved_at}"
         )
-        # Indentation, unlike a fence, cannot be closed from inside.
+        # The block is indented, because backticks in a finding would close a fenced one.
         block = "\n".join("    " + line for line in _wrapped(str(finding)))
         parts += [f"#### {finding.severity} `{finding.check}` {state}", block]
     return "\n\n".join(parts)
@@ -32,10 +32,11 @@ def _wrapped(text: str) -> list[str]:
 
 
 class LoggerSink(Sink):
-    """Writes to a logger of which only `log_metrics` is known."""
+    """Writes to any logger, through the methods that all of them have."""
 
     def __init__(self, logger: Any, options: Options) -> None:
-        self.logger, self.options = logger, options
+        self.logger = logger
+        self.options = options
         self.name = type(logger).__name__
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
@@ -60,6 +61,6 @@ class CsvSink(LoggerSink):
 
 @lru_cache(maxsize=1 << 14)
 def _writable(key: str) -> str:
-    """The logger opens its file in the locale's encoding, and later, where a failure would end the run."""
+    """Escape what the locale cannot encode. The logger writes later, outside our guard, where an error ends the run."""
     encoding = locale.getpreferredencoding(False)
     return printable(key).encode(encoding, "backslashreplace").decode(encoding)

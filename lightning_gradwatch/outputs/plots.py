@@ -201,7 +201,8 @@ def _cells(history: ParamHistory, table: Params) -> tuple[Floats, Ints]:
     levels = all_levels[GRADIENT]
     for now in range(1, len(levels)):
         waits = np.isnan(levels[now]) & (states[now] == GradState.UNSEEN) & table.learning
-        levels[now, waits], states[now, waits] = levels[now - 1, waits], states[now - 1, waits]
+        levels[now, waits] = levels[now - 1, waits]
+        states[now, waits] = states[now - 1, waits]
     return levels, np.maximum(states, GradState.UNTRAINED)
 
 

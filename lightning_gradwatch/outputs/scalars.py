@@ -31,7 +31,8 @@ class Statistics:
     """The totals, and the figures of each group of layers or each parameter."""
 
     def __init__(self, detail: Detail, table: Params) -> None:
-        self._detail, self._table = detail, table
+        self._detail = detail
+        self._table = table
         self._keys: list[list[str]] = []
         self._members = self._groups = np.zeros(0, np.int64)
         self._version = -1
@@ -64,7 +65,8 @@ class Statistics:
         table = self._table
         if self._version == table.version:
             return
-        self._version, self._measured = table.version, None
+        self._version = table.version
+        self._measured = None
         slots = np.flatnonzero(~table.is_buffer).tolist()
         names = [table.names[slot] for slot in slots]
         groups = {"gradwatch/{}": slots}
@@ -112,5 +114,6 @@ class EpochSummary:
         finite = list(filter(math.isfinite, self._waiting))
         self._finite, self._nonfinite = self._finite + len(finite), self._nonfinite + len(self._waiting) - len(finite)
         self._waiting = []
-        for metric in self._metrics if finite else ():
-            metric.update(torch.tensor(finite, dtype=torch.float64, device="cpu"))
+        if finite:
+            for metric in self._metrics:
+                metric.update(torch.tensor(finite, dtype=torch.float64, device="cpu"))

@@ -27,7 +27,10 @@ class _Preceded:
     """Takes the place of an object's method, and calls a function first. Pickles of the object get the plain method."""
 
     def __init__(self, owner: Any, name: str, first: Callable[..., None]) -> None:
-        self._owner, self._name, self._first, self._method = owner, name, first, getattr(owner, name)
+        self._owner = owner
+        self._name = name
+        self._first = first
+        self._method = getattr(owner, name)
         self._was_replaced = name in vars(owner)
         setattr(owner, name, self)
 
@@ -52,7 +55,8 @@ class WandbRows:
     """Listens to a `WandbLogger` from its first row until the logger is finalized or its run is finished."""
 
     def __init__(self, logger: Any) -> None:
-        self._logger, self._run = logger, logger.experiment
+        self._logger = logger
+        self._run = logger.experiment
         self._step = -1
         self._row: dict[str, Any] = {}
         self._media: dict[str, Any] = {}
@@ -85,9 +89,11 @@ class WandbRows:
             self._row = {}
 
     def _join(self, metrics: Any, step: int | None = None) -> None:
-        row, self._media = self._named(self._media), {}
+        row = self._named(self._media)
+        self._media = {}
         if step == self._step:
-            row, self._row = {**row, **self._row}, {}
+            row = {**row, **self._row}
+            self._row = {}
         if row:
             self._run.log(row, commit=False)
 
@@ -190,7 +196,13 @@ class WandbSink(LoggerSink):
 def _row(finding: Finding) -> list[Any]:
     place = finding.user_location or finding.location
     return [
-        *(finding.severity.value, finding.check, finding.step, finding.resolved_at, finding.message),
+        finding.severity.value,
+        finding.check,
+        finding.step,
+        finding.resolved_at,
+        finding.message,
         *((place.short, place.source) if place else ("", "")),
-        *(finding.cause, finding.help, ", ".join(finding.params)),
+        finding.cause,
+        finding.help,
+        ", ".join(finding.params),
     ]

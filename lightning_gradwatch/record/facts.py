@@ -39,7 +39,7 @@ class Job(Enum):
 
 
 class Fact(Enum):
-    """Each has one collector, and fills the fields of a `StepRecord` that are named here."""
+    """A kind of evidence. Each member names the fields of a `StepRecord` that hold it."""
 
     GRADIENTS = auto()
     """The norm of each gradient on every checked step: `params`, `optimizers` and `nonfinite`."""

@@ -43,9 +43,13 @@ class Point:
         count = self.count + other.count
         share = other.count / max(1, count)
         return Point(
-            *(min(self.first_step, other.first_step), max(self.last_step, other.last_step), count),
-            *(self.mean * (1 - share) + other.mean * share, min(self.low, other.low), max(self.high, other.high)),
-            self.nonfinite or other.nonfinite,
+            first_step=min(self.first_step, other.first_step),
+            last_step=max(self.last_step, other.last_step),
+            count=count,
+            mean=self.mean * (1 - share) + other.mean * share,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            nonfinite=self.nonfinite or other.nonfinite,
         )
 
 
@@ -55,7 +59,8 @@ class Curve:
     def __init__(self, widest: int = 1, points: list[Point] | None = None) -> None:
         self.widest = widest
         self.bins = {bin_of(point.first_step, widest).start: point for point in points or ()}
-        self._steps, self._point = range(0), Point(0, 0)
+        self._steps = range(0)
+        self._point = Point(0, 0)
 
     def add(self, step: int, value: float) -> None:
         if step not in self._steps:
@@ -82,7 +87,9 @@ class Curve:
 
     def _open(self, step: int) -> None:
         while len(self.bins) >= _MAX_POINTS and bin_of(step, self.widest).start not in self.bins:
-            self.widest, earlier, self.bins = 2 * self.widest, self.bins, {}
+            self.widest = 2 * self.widest
+            earlier = self.bins
+            self.bins = {}
             for old_start, point in earlier.items():
                 start = bin_of(old_start, self.widest).start
                 self.bins[start] = self.bins[start].merged(point) if start in self.bins else point
@@ -111,7 +118,8 @@ class ParamHistory:
         self.widest = 1
         self.rows: dict[int, int] = {}
         """The row of each bin in the arrays, by the step on which that bin starts."""
-        self.first_step, self.last_step = 0, -1
+        self.first_step = 0
+        self.last_step = -1
         self.sums: npt.NDArray[np.float32] = np.zeros((2, 0, 0), np.float32)
         """`GRADIENT` and `UPDATE`, by row and by slot."""
         self.counts = np.zeros_like(self.sums)
@@ -170,7 +178,8 @@ class ParamHistory:
             return
         old_starts, order = zip(*sorted(self.rows.items()), strict=True)
         starts = self._starts(old_starts)
-        self.rows, cuts = {start: row for row, start in enumerate(starts)}, list(starts.values())
+        self.rows = {start: row for row, start in enumerate(starts)}
+        cuts = list(starts.values())
         self.sums, self.counts = (np.add.reduceat(values[:, order], cuts, 1) for values in (self.sums, self.counts))
         self.states = np.maximum.reduceat(self.states[list(order)], cuts)
 

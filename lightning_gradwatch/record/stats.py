@@ -85,8 +85,13 @@ def derive(table: Floats) -> Floats:
         ratio = np.where(weight_squares > 0, np.sqrt(update_squares / weight_squares), np.nan)
         count = np.maximum(size, 1)
         columns = [
-            *(np.sqrt(squares), np.sqrt(squares / count), total / count, largest, (size - nonzero) / count),
-            *(np.sqrt(weight_squares), ratio),
+            np.sqrt(squares),
+            np.sqrt(squares / count),
+            total / count,
+            largest,
+            (size - nonzero) / count,
+            np.sqrt(weight_squares),
+            ratio,
         ]
     return np.array(columns).T
 
@@ -112,7 +117,9 @@ class StatsTable(Mapping[str, Stats]):
     def follow_names(self, params: Params) -> None:
         if self._version == params.version:
             return
-        self._version, names, aliases = params.version, params.names, params.aliases
+        self._version = params.version
+        names = params.names
+        aliases = params.aliases
         more = len(names) - len(self.names)
         self.names = list(names)
         self.sums = np.pad(self.sums, ((0, more), (0, 0)))
@@ -125,7 +132,8 @@ class StatsTable(Mapping[str, Stats]):
         if scale != 1:
             self.sums[slots, SQUARES] /= scale**2
             self.sums[slots[:, None], [SUM, LARGEST]] /= scale
-        self.measured[slots], self.is_none[slots] = True, is_none
+        self.measured[slots] = True
+        self.is_none[slots] = is_none
 
     def set_weights(self, slots: Ints, squares: Floats) -> None:
         self.sums[slots, WEIGHT_SQUARES] = squares

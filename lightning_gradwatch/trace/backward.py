@@ -23,7 +23,10 @@ class BackwardRecorder:
     """Has a hook on each node. A gradient that reaches a node as its sender left it is measured only once."""
 
     def __init__(self, backward: Pass, flow: Dataflow, pairs: Pairs, on_error: Callable[[Exception], None]) -> None:
-        self._pass, self._flow, self._pairs, self._on_error = backward, flow, pairs, on_error
+        self._pass = backward
+        self._flow = flow
+        self._pairs = pairs
+        self._on_error = on_error
         self._handles: list[RemovableHandle] = []
         self._on_its_way: dict[int, tuple[Tensor, int, Measurement]] = {}
         """The gradient on its way to each node that has one sender, with its version and its measurement."""

@@ -12,10 +12,10 @@ from typing import Any
 from torch import nn
 
 from ..compat.modules import children_of, is_compiled
-from .frames import is_users
+from .frames import is_user_code
 
 _LONGEST_CONTAINER = 256
-"""A longer one holds data. What this search misses, the tracer notices when it runs."""
+"""A longer container is taken for data, and is not searched. What this search misses, the tracer notices when it runs."""
 
 
 def runs_compiled_code(model: nn.Module) -> bool:
@@ -59,7 +59,7 @@ def _referents(value: Any) -> Iterator[Any]:
     elif isinstance(value, FunctionType):
         if "__wrapped__" in vars(value):
             yield vars(value)["__wrapped__"]
-        if is_users(value.__code__):
+        if is_user_code(value.__code__):
             for cell in value.__closure__ or ():
                 with suppress(ValueError):  # an empty cell
                     yield cell.cell_contents
@@ -72,6 +72,7 @@ def named_by(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
         found = scope.get(name)
         yield found
         if isinstance(found, ModuleType):
+            # The code may call `module.function`, so each of its names is tried as an attribute.
             yield from (vars(found).get(attribute) for attribute in code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

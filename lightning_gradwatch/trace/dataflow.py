@@ -44,7 +44,9 @@ class Dataflow:
         self.is_state: Callable[[Tensor], bool] = lambda tensor: False
         """In a replay, whether a tensor outlives the step."""
         self._unmeasured: set[int] = set()
-        self._trace, self._reads, self._first_node = trace, trace.reads, next_node_number()
+        self._trace = trace
+        self._reads = trace.reads
+        self._first_node = next_node_number()
         self._tensors = list(tensors)
         self._learns = learns
         self._slots = {id(tensor): slot for slot, tensor in enumerate(tensors) if tensor is not None}
@@ -196,7 +198,8 @@ class Dataflow:
         maker = self.ops[inputs[0]]
         op = self._describe(Op("alias", maker.where), tensor, *inputs)
         if node_of(tensor) is None:
-            op.name, op.cut = type(tensor).__name__ if tensor.requires_grad else "alias", maker.requires_grad
+            op.name = type(tensor).__name__ if tensor.requires_grad else "alias"
+            op.cut = maker.requires_grad
         elif maker.in_custom_function:
             return self._function_result(tensor, inputs[0])
         return self.add(op)
@@ -207,7 +210,8 @@ class Dataflow:
         name = "custom Function" if node is None else node.name().removesuffix("Backward")
         op = self._describe(Op(name, self.ops[inner].in_custom_function or self.ops[inner].where), tensor, inner)
         if name == "_DDPSink":  # DDP passes the loss through it unchanged
-            op.name, op.inputs = "clone", self.ops[inner].inputs
+            op.name = "clone"
+            op.inputs = self.ops[inner].inputs
         op.cut = node is None
         index = self.add(op)
         if node is not None:
@@ -215,9 +219,11 @@ class Dataflow:
         return index
 
     def _describe(self, op: Op, tensor: Tensor, *inputs: int) -> Op:
-        op.inputs, op.requires_grad = inputs, tensor.requires_grad
+        op.inputs = inputs
+        op.requires_grad = tensor.requires_grad
         if is_ordinary(tensor):
-            op.shape, op.floating = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
+            op.shape = tuple(tensor.shape)
+            op.floating = tensor.is_floating_point() or tensor.is_complex()
             if self.measuring:
                 self.ranges.measure(op.value_range, tensor)
         return op

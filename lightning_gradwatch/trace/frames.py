@@ -119,11 +119,11 @@ def _owner(path: str) -> _Owner:
     return _Owner.GLUE if path.startswith(_STDLIB) else _Owner.USER
 
 
-def is_users(code: CodeType) -> bool:
-    return is_users_file(code.co_filename)
+def is_user_code(code: CodeType) -> bool:
+    return is_user_file(code.co_filename)
 
 
-def is_users_file(path: str) -> bool:
+def is_user_file(path: str) -> bool:
     return _owner(path) is _Owner.USER
 
 
@@ -261,4 +261,4 @@ def grad_mode_switch() -> Where:
     if code is None or _owner(code.co_filename) not in (_Owner.LIBRARY, _Owner.USER):
         return where
     decorator = _location(code, code.co_firstlineno)
-    return Where(decorator, decorator if is_users(code) else where.user_location)
+    return Where(decorator, decorator if is_user_code(code) else where.user_location)

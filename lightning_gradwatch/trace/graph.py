@@ -13,7 +13,9 @@ _SAFE_DEPTH, _BAND = 1000, 16
 def walk(roots: Iterable[Tensor]) -> dict[Any, Any]:
     """Every node behind these tensors, each after all that send to it, with its `next_functions`."""
     starts = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
-    senders, edges, stack = dict.fromkeys(starts, 0), {}, list(starts)
+    senders = dict.fromkeys(starts, 0)
+    edges = {}
+    stack = list(starts)
     while stack:
         node = stack.pop()
         edges[node] = node.next_functions

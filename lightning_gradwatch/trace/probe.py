@@ -59,7 +59,9 @@ def _small_call(op: Op) -> tuple[Callable[..., Any], Any, Any] | None:
     """The recorded call with operands of bounded size, or None if it could run anything but torch's own code."""
     if op.function is None:
         return None
-    func, args, kwargs = op.function, op.args, op.kwargs or {}
+    func = op.function
+    args = op.args
+    kwargs = op.kwargs or {}
     given = list(leaves_of((args, kwargs)))
     # A callable argument is the user's code, a generator is the user's state, and a device may have its own.
     if not is_torchs(func) or "device" in kwargs or any(value is OPAQUE for value in given):

@@ -86,8 +86,10 @@ class Recorder:
         self._ops_without_graph = 0
 
     def batch_starts(self) -> None:
-        self.in_batch, self.flow.measuring = True, self._subject.only is None
-        self._most_ops, self._ops_without_graph = len(self.trace.ops) + _MAX_OPS, 0
+        self.in_batch = True
+        self.flow.measuring = self._subject.only is None
+        self._most_ops = len(self.trace.ops) + _MAX_OPS
+        self._ops_without_graph = 0
 
     def mark_batch(self, tensors: Sequence[Tensor], batch_first: bool) -> None:
         self.trace.batch.update((self.flow.value_of(tensor), batch_first) for tensor in tensors)
@@ -133,7 +135,8 @@ class Recorder:
             return None
         if name in ("requires_grad=", "requires_grad_") and self.flow.slot_of(args[0]) >= 0:
             return None
-        (tensors, numbers), traits = calls.tensors_and_numbers(args, kwargs), calls.traits_of(name)
+        (tensors, numbers) = calls.tensors_and_numbers(args, kwargs)
+        traits = calls.traits_of(name)
         if name == "grad":
             if caller.f_code is CONVERTS_A_MODULE:  # `module.to(device)` moves the gradients, and does not use them
                 return None
@@ -171,7 +174,9 @@ class Recorder:
                 self._write(call, target, call.values)
         if call.traits.exports and call.values:
             op = self._op(call, call.values)
-            op.exported, op.cut, op.floating = True, call.live[0], call.name not in ("__bool__", "__index__")
+            op.exported = True
+            op.cut = call.live[0]
+            op.floating = call.name not in ("__bool__", "__index__")
             op.numbers = (result,) if isinstance(result, float) else ()
             self._add(call, op)
         elif outputs:
@@ -197,7 +202,9 @@ class Recorder:
 
     def _op(self, call: Call, values: dict[int, int]) -> Op:
         op = Op(call.name, frames.here(call.caller), tuple(dict.fromkeys(values.values())))
-        op.numbers, op.sources, op.imported = call.numbers, call.traits.sources, call.traits.imports and not values
+        op.numbers = call.numbers
+        op.sources = call.traits.sources
+        op.imported = call.traits.imports and not values
         if not torch.is_grad_enabled():
             if inside_custom_function():
                 op.in_custom_function = frames.enclosing_function_call() or op.where
@@ -226,7 +233,8 @@ class Recorder:
             if not group:
                 continue
             op = self._op(call, values)
-            op.requires_grad, op.cut = live, fed and not live and not op.in_custom_function
+            op.requires_grad = live
+            op.cut = fed and not live and not op.in_custom_function
             self._describe(op, call, group, is_new=id(group[0]) not in given)
             op.discarded_at = frames.discarding_statement(call.caller)
             index = self._add(call, op)
@@ -238,7 +246,8 @@ class Recorder:
     def _describe(self, op: Op, call: Call, results: list[Tensor], *, is_new: bool) -> None:
         first = results[0]
         if ordinary := is_ordinary(first):
-            op.shape, op.floating = tuple(first.shape), first.is_floating_point() or first.is_complex()
+            op.shape = tuple(first.shape)
+            op.floating = first.is_floating_point() or first.is_complex()
         if self.flow.measuring and not call.traits.uninitialised:  # uninitialised memory may hold anything
             computed = ordinary and (_is_computed(call, first) if is_new else _is_rewritten(call, first))
             for result in results[:4]:
@@ -251,7 +260,8 @@ class Recorder:
         if call.kwargs:
             op.kwargs = {name: calls.as_plain_data(value, operands) for name, value in call.kwargs.items()}
         if op.requires_grad and None not in call.versions:
-            op.is_call, op.function = True, call.func
+            op.is_call = True
+            op.function = call.func
 
     def _each(self, call: Call, result: Any, written: list[Tensor]) -> None:
         """Record a `_foreach_` call as the separate operations that it stands for."""
@@ -272,7 +282,8 @@ class Recorder:
         replaces = calls.replaces(call.name, call.func, call.args)
         op = self._op(call, {key: value for key, value in values.items() if not (replaces and key == id(target))})
         fed = any(live for tensor, live in zip(call.tensors, call.live, strict=True) if tensor is not target)
-        op.requires_grad, op.is_write = target.requires_grad, True
+        op.requires_grad = target.requires_grad
+        op.is_write = True
         op.cut = (
             fed
             and not op.in_custom_function

@@ -71,13 +71,18 @@ class _Extremes:
     def _fill_ranges(self, extremes: Array, counts: Array) -> None:
         sizes, shares = np.array(self._sizes), np.ones(len(self._sizes))
         shares[sizes > 0] = counts / sizes[sizes > 0]
-        (lows, highs), filled = extremes.astype(np.float64).reshape(-1, 2).T.tolist(), shares.tolist()
+        (lows, highs) = extremes.astype(np.float64).reshape(-1, 2).T.tolist()
+        filled = shares.tolist()
         for found, row in zip(self.ranges, self.rows, strict=True):
             if not found.known:
-                found.low, found.high, found.filled, found.known = lows[row], highs[row], filled[row], True
+                found.low = lows[row]
+                found.high = highs[row]
+                found.filled = filled[row]
+                found.known = True
                 continue
             if not found.has_nan:
-                found.low, found.high = min(lows[row], found.low), max(highs[row], found.high)
+                found.low = min(lows[row], found.low)
+                found.high = max(highs[row], found.high)
             found.filled = max(found.filled, filled[row])
 
 
@@ -111,7 +116,8 @@ class ValueRanges:
         if values.numel() > _READ_WHOLE:
             values = _without_repeats(values)
         if not computed and values.numel() > self._read_whole:
-            values, value_range.sampled = _sample(values), True
+            values = _sample(values)
+            value_range.sampled = True
         if values.is_complex():
             values = torch.view_as_real(values.resolve_conj())
         if values.dtype not in _COMPARABLE:  # such as uint16 and float8, for which torch has few kernels
@@ -177,7 +183,9 @@ class Pairs:
         if len(tensors) < 2 or len(operands := op.operands) < 2:
             return
         first, second = (0, 1) if tensors[0].requires_grad else (1, 0)
-        predicted, target, pair = tensors[first], tensors[second], Pair(operands[first].op, operands[second].op)
+        predicted = tensors[first]
+        target = tensors[second]
+        pair = Pair(operands[first].op, operands[second].op)
         has_classes = is_kind(op.name, Kind.OVER_CLASSES)
         labels_fit = has_classes and predicted.ndim > 1 and target.shape == predicted.shape[:1] + predicted.shape[2:]
         if not (labels_fit or target.shape == predicted.shape) or predicted.ndim == 0 or len(predicted) < 2:

@@ -109,7 +109,9 @@ class Results:
         watcher.before_last_report = let_go
         for results in everyone:
             results._spawn_file.collect()
-            results._watcher, results.boundary, results.loaded = watcher, boundary, None
+            results._watcher = watcher
+            results.boundary = boundary
+            results.loaded = None
             results._state = results._state if goes_on else {}
         if saved and goes_on:
             boundary.run("restoring the state", checkpoint.restore, watcher, saved, loaded)
@@ -121,8 +123,10 @@ class Results:
         return {**vars(self), **kept, "_watcher": None, "_saved": saved}
 
     def _let_go(self, watcher: Watcher) -> None:
-        self._watcher, self._saved = None, None
-        self._findings, self._stats = watcher.ledger.findings, watcher.measured.stats
+        self._watcher = None
+        self._saved = None
+        self._findings = watcher.ledger.findings
+        self._stats = watcher.measured.stats
 
     def _keep(self, content: dict[str, Any], *, post: bool) -> None:
         self.load(content)

@@ -23,10 +23,8 @@ _LENGTHS = ("total_steps", "T_max")
 
 def schedule_of(trainer: pl.Trainer, *, is_trial: bool) -> Schedule:
     configs, automatic = trainer.lr_scheduler_configs, trainer.lightning_module.automatic_optimization
-    states, kinds = (
-        [],
-        [(type(config.scheduler), id(getattr(config.scheduler, "optimizer", None))) for config in configs],
-    )
+    states = []
+    kinds = [(type(config.scheduler), id(getattr(config.scheduler, "optimizer", None))) for config in configs]
     for position, config in enumerate(configs):
         if state := _state(trainer, config.scheduler, config.interval if automatic else "", config.frequency):
             is_duplicate = kinds[position] in kinds[:position] and len(configs) == len(trainer.optimizers)
@@ -50,7 +48,11 @@ def _state(trainer: pl.Trainer, scheduler: Any, interval: str, frequency: int) -
     at = max(range(len(groups)), key=lambda index: float(groups[index].get("initial_lr", 0)))
     own_rates, name = last_rates(scheduler), next((name for name in _LENGTHS if hasattr(scheduler, name)), "")
     return SchedulerState(
-        *(type(scheduler).__name__, interval, frequency, int(position), float(groups[at].get("lr") or 0)),
+        name=type(scheduler).__name__,
+        interval=interval,
+        frequency=frequency,
+        position=int(position),
+        rate=float(groups[at].get("lr") or 0),
         own_rate=float(own_rates[at]) if at < len(own_rates) else math.nan,
         base_rate=float(groups[at].get("initial_lr", math.nan)),
         length=length if isinstance(length := getattr(scheduler, name, None), int) else None,

@@ -69,12 +69,15 @@ class Session:
         self._callback = callback
         self.exposed = False
         """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
-        self._trainer, self._interrupted = trainer, type(trainer.state.status).INTERRUPTED
+        self._trainer = trainer
+        self._interrupted = type(trainer.state.status).INTERRUPTED
         self._kept: KeptBatches | None = None
         self._batches: TrainerBatches | None = None
         self._keeps_last = False
         self._ends_step = True
-        self._max_steps, self._global_step, self._stride = trainer.max_steps, trainer.global_step, 1
+        self._max_steps = trainer.max_steps
+        self._global_step = trainer.global_step
+        self._stride = 1
         self._topology = boundary.run(WHOLE, self._detect)
         # Lightning puts a barrier between this and `start`, by when every rank that takes part has said so.
         if self._topology and is_a(trainer.strategy, "ParallelStrategy") and in_process_group():
