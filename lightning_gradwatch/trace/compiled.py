@@ -15,7 +15,7 @@ from ..compat.modules import children_of, is_compiled
 from .frames import is_user_code
 
 _LONGEST_CONTAINER = 256
-"""A longer container is taken for data, and is not searched. What this search misses, the tracer notices when it runs."""
+"""A longer container is data, and is not searched. What this search misses, the tracer notices when it runs."""
 
 
 def runs_compiled_code(model: nn.Module) -> bool:
