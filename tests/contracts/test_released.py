@@ -11,7 +11,8 @@ from lightning.pytorch import Callback
 from model import Troubled
 from model_0_2_0 import Root, Skipping
 from net import Net
-from support import MemoryLogger, fit, trainer_for
+from support import MemoryLogger, faults, fit, trainer_for
+from waiting_0_2_0 import Waiting
 
 import lightning_gradwatch as package
 from lightning_gradwatch import Finding, GradWatch
@@ -160,3 +161,10 @@ def test_a_report_of_schema_1_opens_and_no_field_has_gone(name, model):
         assert all(again[key] == value for key, value in item.items() if not isinstance(value, dict))
     fit(model(), GradWatch(report=".", skip_nonfinite=True), steps=15)
     assert shape(stored) <= shape(json.loads(Path("report.json").read_text()))
+
+
+def test_what_0_2_0_was_still_waiting_for_is_reported_on_the_same_step():
+    callback = GradWatch(patience=25)
+    trainer_for(callback, steps=15, max_epochs=2).fit(Waiting(), ckpt_path=FIXTURES / "0.2.0/waiting.ckpt")
+    found = [(finding.check, finding.step, finding.since) for finding in faults(callback)]
+    assert found == [("wrong_mode", 16, 14), ("detached_loss", 24, 0)]
