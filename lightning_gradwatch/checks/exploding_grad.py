@@ -118,10 +118,8 @@ class ExplodingGrad(Check):
                 unreported[key] = explosion
                 suspicion = _suspicion(record, optimizer, explosion)
                 if self._needs_a_trace(record, optimizer, explosion, suspicion.cause):
-                    yield replace(suspicion, confirm=_WAIT_FOR_THE_LINE)
-                    yield Request(Need.TRACE, suspicion.slots)
-                else:
-                    yield suspicion
+                    suspicion = replace(suspicion, confirm=_WAIT_FOR_THE_LINE)
+                yield suspicion
 
     def interrupt(self, record: StepRecord) -> Iterator[Observation]:
         """An explosion that ends in a NaN cannot wait for its trace, as the finding on the NaN points to it."""

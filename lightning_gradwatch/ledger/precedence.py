@@ -53,8 +53,10 @@ def give_way(check: str, suspicion: Suspicion, record: StepRecord, faults: Seque
     began = record.step if suspicion.since is None else suspicion.since
     earlier = [entry for entry in faults if entry.finding.check != check and entry.began <= began]
     for root_checks, shared, dependents in EXPLAINS:
+        if check not in dependents:
+            continue
         roots = [entry for entry in earlier if entry.finding.check in root_checks]
-        if check not in dependents or not roots:
+        if not roots:
             continue
         named = record.params.mask(np.concatenate([root.slots for root in roots]))
         if shared is Shared.TENSORS:

@@ -35,7 +35,8 @@ class Streaks:
 class _Traced:
     """A verdict, and the start and length of the streak when it was given."""
 
-    verdict: Verdict
+    verdict: Verdict | None
+    """None if the trace did not explain the symptom."""
     began: int
     lasted: int
 
@@ -51,9 +52,7 @@ class Verdicts:
         """Judge the tensors that show the symptom on this traced step."""
         assert record.trace
         for slot in filter(record.trace.pass_of.__contains__, np.flatnonzero(showing).tolist()):
-            self._traced[slot] = _Traced(
-                judge(slot) or _UNEXPLAINED, int(streaks.began[slot]), int(streaks.lasted[slot])
-            )
+            self._traced[slot] = _Traced(judge(slot), int(streaks.began[slot]), int(streaks.lasted[slot]))
 
     def observations(
         self, record: StepRecord, streaks: Streaks, blind: Callable[[int], Verdict]
@@ -69,7 +68,7 @@ class Verdicts:
                 wants_trace[slot] = streaks.due[slot]
                 verdicts[slot] = blind(slot) if last_chance and (streaks.due[slot] or never_any[slot]) else EXCUSED
                 continue
-            verdicts[slot] = blind(slot) if traced.verdict is _UNEXPLAINED else traced.verdict
+            verdicts[slot] = traced.verdict or blind(slot)
             if verdicts[slot].confidence is not Confidence.PROVEN:
                 wants_trace[slot] = lasted[slot] >= _RETRACE_FACTOR * traced.lasted
             elif not last_chance:
@@ -93,9 +92,6 @@ class Verdicts:
                     lasted=lasted[slots],
                     since=since,
                 )
-
-
-_UNEXPLAINED = Verdict(Confidence.EXCUSED)
 
 
 def located(record: StepRecord, slots: Ints, symptom: str, judge: Judge) -> Iterator[Suspicion]:
