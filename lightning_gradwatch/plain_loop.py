@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .compat import hooks
-from .compat.modules import raw_optimizer, without_fabric
+from .compat.modules import ids_held_by, raw_optimizer, without_fabric
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
 from .engine.options import resolve_options
@@ -199,7 +199,7 @@ class _Loop:
         key = tuple((len(held), id(held[0]), id(held[-1])) for group in groups if (held := group["params"]))
         if key in self._expected or key in self._stepped:
             return key
-        return None if _held_by(optimizer).isdisjoint(map(id, self._model.parameters())) else key
+        return None if ids_held_by(optimizer).isdisjoint(map(id, self._model.parameters())) else key
 
     def _count(self, optimizer: Optimizer) -> None:
         if (key := self._key(optimizer)) is None:
@@ -208,7 +208,7 @@ class _Loop:
         if self._expected:
             is_over = self._stepped >= self._expected
         else:
-            self._updated |= _held_by(optimizer)
+            self._updated |= ids_held_by(optimizer)
             is_over = all(id(param) in self._updated for param in self._model.parameters() if param.requires_grad)
         if is_over:
             self._next_step()
@@ -260,14 +260,10 @@ class _Loop:
             self.boundary.run(WHOLE, self.watcher.begin, self._step)
 
 
-def _held_by(optimizer: Optimizer) -> set[int]:
-    return {id(param) for group in optimizer.param_groups for param in group["params"]}
-
-
 def _listed(given: Any) -> list[Any]:
-    return (
-        [] if given is None else list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def _unwrap_optimizer(optimizer: Any) -> Optimizer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -244,14 +245,12 @@ class ZeroShards(Shards):
         return part.detach().reshape(-1)[: max(0, param.ds_numel - start)]
 
 
-def sharded_parameters(model: nn.Module) -> dict[int, Tensor]:
-    """FSDP2 leaves the root's whole parameters in place after a forward pass. This maps their ids to the shards."""
-    found: dict[int, Tensor] = {}
+def gathered_parameters(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each whole parameter that FSDP2 has gathered so far, with its shard. The root's stay in the model."""
     for state in (module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state")):  # type: ignore[operator]
         for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
-            whole = (one for one in group.fsdp_params if hasattr(one, "_unsharded_param"))
-            found |= {id(one._unsharded_param): one.sharded_param for one in whole}
-    return found
+            gathered = (one for one in group.fsdp_params if hasattr(one, "_unsharded_param"))
+            yield from ((one._unsharded_param, one.sharded_param) for one in gathered)
 
 
 def shards_of(wrapped: nn.Module, world_size: int) -> Shards | None:

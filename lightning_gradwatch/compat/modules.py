@@ -90,6 +90,14 @@ def raw_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+def held_by(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def ids_held_by(optimizer: Any) -> set[int]:
+    return set(map(id, held_by(optimizer)))
+
+
 def unscales_in_its_step(optimizer: Any) -> bool:
     """A fused optimizer is handed gradients that are still scaled."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..compat.distributed import Shards, sharded_parameters
+from ..compat.distributed import Shards, gathered_parameters
 from ..measure.norms import norms_or_none, read_squares
 from ..measure.readable import measurable
 from ..measure.statistics import read_sums, sums
@@ -58,6 +58,10 @@ class TensorSource:
     def trained(self, param: Tensor) -> Tensor:
         """The parameter that the optimizer holds, where the module holds a temporary one in its place."""
         return param
+
+    def whole(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        """The tensors that a forward pass gets in place of these, or none at all if it cannot be traced."""
+        return tensors
 
     def own_gradient(self, param: Tensor) -> Tensor | None:
         """What this process holds of the gradient."""
@@ -115,7 +119,8 @@ class ShardedSource(TensorSource):
         self.one_optimizer = shards.one_optimizer
         self.unseen = HIDDEN_BY_DEEPSPEED if shards.one_optimizer else HIDDEN_BY_SHARDING
         self._params = list(model.parameters())
-        self._sharded = sharded_parameters(model)
+        self._model = model
+        self._sharded = {id(whole): shard for whole, shard in gathered_parameters(model)}
         self._shards = shards
         self._ranks = ranks
 
@@ -125,10 +130,16 @@ class ShardedSource(TensorSource):
             reason = f"{name} needs GradWatch at work on every rank"
             return Hidden("alone", reason, "give every rank the same callbacks", frozenset(Fact))
         reason = f"{name} keeps whole gradients, their histograms and the graph out of sight"
-        return Hidden("hidden", reason, f"run once in a single process, without {name}, to get the line", self.unseen)
+        return Hidden(
+            "hidden", reason, f"run once in a single process, without {name}, for every check and line", self.unseen
+        )
 
     def trained(self, param: Tensor) -> Tensor:
         return self._sharded.get(id(param), param)
+
+    def whole(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        gathered = {id(shard): whole for whole, shard in gathered_parameters(self._model)}
+        return [gathered.get(id(tensor), tensor) for tensor in tensors] if gathered else []
 
     def own_gradient(self, param: Tensor) -> Tensor | None:
         return self._shards.own_gradient(param)

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 from torch.optim import Optimizer
 
+from ..compat.modules import held_by
 from ..distributed.ranks import Agreement
 from ..errors import WHOLE, Boundary
 from ..findings import Finding
@@ -185,9 +186,8 @@ class RankExchange(Exchange):
             self.mark_as_shared()
             return True
         # The others learn of it at the next sync. Until then this rank only keeps its weights intact.
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                param.grad = None
+        for param in held_by(optimizer):
+            param.grad = None
         return False
 
     def mark_as_shared(self) -> None:

@@ -341,7 +341,7 @@ class Watcher:
         known = len(self.ledger.entries)
         with self._stopwatch.running(CHECKS):
             self._checks.judge(record, urgent=urgent)
-        if len(self.ledger.entries) > known and not urgent and self._tracing and self._tracing.can_replay:
+        if len(self.ledger.entries) > known and not urgent and self._tracing and record.trace is None:
             new = self.ledger.entries[known:]
             with self._stopwatch.running(TRACING):
                 self._boundary.run("the replay", self._checks.add_lines, record, new, self._tracing.replay)
@@ -419,18 +419,17 @@ class Watcher:
             return None
         tracer, running = self._tracing.tracer if self._tracing else None, False
         result, part = None, self._stopwatch.switch(MEASURING if tracer is None else TRACING)
-        with self._boundary.guard(_MEASURING), suppress(NotMeasured):
+        try:
             if self.live.devices.capture_probes and self.live.devices.are_capturing():
                 self._plan = SKIPPED
                 self.observer.gradients.note_graph_capture()
-                self._stopwatch.switch(part)
-                return None
-            running = tracer is not None and tracer.pause()
-            if self._plan.audit:
-                with np.errstate(all="ignore"):
-                    result = event(*args)
             else:
-                result = event(*args)
+                running = tracer is not None and tracer.pause()
+                result = np.errstate(all="ignore")(event)(*args) if self._plan.audit else event(*args)
+        except NotMeasured:
+            pass
+        except Exception as error:
+            self._boundary.fail(_MEASURING, error)
         if running and tracer and resumes:
             self._boundary.run(WHOLE, tracer.resume)
         self._stopwatch.switch(part)

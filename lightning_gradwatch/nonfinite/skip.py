@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
+from ..compat.modules import held_by
+
 
 class Skipper:
     """Counts the steps that it has skipped, in this fit and those that it resumes."""
@@ -14,8 +16,7 @@ class Skipper:
 
     def drop(self, optimizer: Optimizer, step: int) -> None:
         """An optimizer passes over a parameter without a gradient: no moment, step count or decay changes."""
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                param.grad = None
+        for param in held_by(optimizer):
+            param.grad = None
         self.steps += step != self._last_step
         self._last_step = step

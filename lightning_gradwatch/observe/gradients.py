@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..compat.modules import held_by
 from ..measure.readable import kind_of
 from ..measure.statistics import exact_norms
 from ..naming import listing
@@ -118,8 +119,7 @@ class Gradients:
                 self._feedback.request(Need.AUDIT, self._step.number + wait)
 
     def note_step_in_backward(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            self._stepped_in_backward.update(self._live.registry.slots_of(group["params"]))
+        self._stepped_in_backward.update(self._live.registry.slots_of(held_by(optimizer)))
 
     def note_graph_capture(self) -> None:
         """A replay updates the weights without a call that could be seen."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..compat.hooks import scale_at_update
-from ..compat.modules import unscales_in_its_step
+from ..compat.modules import ids_held_by, unscales_in_its_step
 from ..compat.tensors import inside_backward
 from ..distributed.ranks import NotMeasured
 from ..measure.transfer import fetch
@@ -76,7 +76,7 @@ class Observer:
         self._modes = Modes(live, step, feedback) if Fact.MODES in facts else None
         self.resume = Resume(live, step) if Fact.RESUME in facts else None
         self.tracing: Tracing | None = None
-        if Fact.TRACE in facts:
+        if Fact.TRACE in live.options.facts:
             self.tracing = Tracing(live, step, feedback, self._events, self._search)
         self._sampler = Sampler(live, feedback, self.tracing) if self.tracing else None
         self.validation = (
@@ -303,9 +303,7 @@ class Observer:
         live, tracing = self._live, self.tracing
         if self._stats:
             self._stats.store()  # a non-finite gradient does not get as far as the update
-        by_sharding = live.source.hidden()
-        hidden = [*filter(None, [by_sharding]), *(tracing.hidden() if tracing else ()), *self.gradients.hidden()]
-        untraceable = by_sharding.help if by_sharding else ""
+        hidden = [live.source.hidden(), *(tracing.hidden() if tracing else ()), *self.gradients.hidden()]
         return StepRecord(
             step=self._step.number,
             params=live.params.copy(),
@@ -315,8 +313,8 @@ class Observer:
             automatic=live.run.automatic,
             clip_value=live.run.clip_value,
             clips=bool(live.run.clip_value) or self.clipping.seen,
-            hidden=tuple(hidden),
-            untraceable=tracing.obstacle if tracing else untraceable,
+            hidden=tuple(filter(None, hidden)),
+            untraceable=tracing.obstacle if tracing else "",
             inputs=tracing.inputs if tracing else None,
             idle_units=self._units.open_windows() if self._units else {},
             terms=tracing.terms if tracing else None,
@@ -469,8 +467,8 @@ class Observer:
         """The finding, and with it the strict stop, must not depend on the search for its cause."""
         if self.tracing and Fact.NONFINITE_CAUSE in self.facts:
             event = self._feedback.boundary.run(_EXPLAINING, self.tracing.explained, event) or event
-        elif hidden := self._live.source.hidden():
-            event = replace(event, untraced_because=hidden.help)
+        elif self.tracing:
+            event = replace(event, untraced_because=self.tracing.obstacle)
         if batches := self._live.run.batches:
             event = replace(event, batch=self._feedback.boundary.run(_EXPLAINING, batches.facts))
         return replace(self._record(), nonfinite=event)
@@ -480,9 +478,7 @@ class Observer:
             self._follow_structure()
         if (reader := self._live.optimizers.known(optimizer)) is None:
             if self._step.plan.trace and self._search:
-                self._search.optimized.update(
-                    id(param) for group in optimizer.param_groups for param in group["params"]
-                )
+                self._search.optimized |= ids_held_by(optimizer)
             if reader := self._live.optimizers.find(optimizer):
                 self._structure.reset()
         return reader

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..compat.modules import held_by
 from ..compat.tensors import NO_VERSION, version_of
 from ..distributed.shards import GroupsOnly, TensorSource
 from ..measure.norms import are_plain, norms_or_none, plain_norms, read_norms
@@ -310,7 +311,7 @@ class OptimizerRegistry:
             self.refresh()
         if reader := self.known(optimizer):
             return reader
-        held = [id(param) for group in optimizer.param_groups for param in group["params"]]
+        held = list(map(id, held_by(optimizer)))
         if not any(key in self._registry.slots for key in held):
             return None
         reader = next(

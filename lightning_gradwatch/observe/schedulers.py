@@ -13,7 +13,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..compat.modules import last_rates
+from ..compat.modules import ids_held_by, last_rates
 from ..record.setup import Schedule, SchedulerState
 from .optimizers import OptimizerRegistry
 
@@ -46,10 +46,9 @@ def state_of(scheduler: Any, in_use: Sequence[Any], scheduled: Sequence[Any]) ->
 def _has_been_replaced(optimizer: Optimizer, in_use: Sequence[Any], scheduled: Sequence[Any]) -> bool:
     if any(other.param_groups[0] is optimizer.param_groups[0] for other in in_use):
         return False
-    held = {id(param) for group in optimizer.param_groups for param in group["params"]}
     unscheduled = [other for other in in_use if "initial_lr" not in other.param_groups[0]]
     heirs = [other for other in unscheduled if not any(other is one for one in scheduled)]
-    return any(id(param) in held for other in heirs for group in other.param_groups for param in group["params"])
+    return any(ids_held_by(optimizer) & ids_held_by(other) for other in heirs)
 
 
 def sole_schedulers(candidates: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:

@@ -62,12 +62,16 @@ class Tracing:
         self._met_compiled_code = self._outputs_are_alike = False
         self.seconds = 0.0
         """The time that tracers have spent among the operations of the model."""
+        self._wiring: Trace | None = None
+        """Under FSDP2, the trace of the second step. It holds the operations, and not their values."""
         self.inputs: InputScale | None = None
         self.terms: LossTerms | None = None
 
     @property
     def obstacle(self) -> str:
         """Why no step can be traced, and how to get the line all the same; empty if one can."""
+        if hidden := self._live.source.hidden():
+            return hidden.help
         if not self._live.options.explain:
             return "`GradWatch(explain=True)` will give the line"
         if self._failures >= _MAX_FAILURES:
@@ -84,7 +88,10 @@ class Tracing:
 
     def replay(self) -> Trace | None:
         """Replay the latest batch, as if it had been traced and its update had followed."""
-        if self._live.run.replayer is None or self._replays >= _MAX_REPLAYS:
+        if self._wiring:  # it still holds for the tensors that have never had a gradient
+            unreached = np.flatnonzero(~self._live.params.had_any).tolist()
+            return replace(self._wiring, pass_of=dict.fromkeys(unreached, len(self._wiring.passes) - 1))
+        if self._live.run.replayer is None or not self.can_replay or self._replays >= _MAX_REPLAYS:
             return None
         self._replays += 1
         subject = Subject(self._live.registry.tensors, learns=self._learns)
@@ -116,6 +123,8 @@ class Tracing:
             self.close()  # it ran between two batches, which says nothing about the step
         if self._step.plan.trace:
             self.open()
+        elif not self._live.source.is_local and self._step.number == self._live.run.first_step + 1:
+            self._open_for_the_wiring()
         if self.tracer:
             self._batches += 1
             self.tracer.batch_starts()
@@ -137,6 +146,9 @@ class Tracing:
             return None
         trace = self.result_of(tracer)
         self.close()
+        if not self._live.source.is_local:
+            self._wiring = trace if trace and len(trace.passes) == self._batches else None
+            return None
         if trace:
             self._feedback.boundary.run("the probe", probe, trace)
             self._feedback.boundary.run("the probe", self._remember, trace)
@@ -163,7 +175,7 @@ class Tracing:
         return trace
 
     def hidden(self) -> list[Hidden]:
-        return [_COMPILED] if self._live.options.explain and self._compiled else []
+        return [_COMPILED] if self._live.options.explain and self._compiled and self._live.source.is_local else []
 
     def model_changed(self) -> None:
         vars(self).pop("_holds_compiled_code", None)
@@ -184,6 +196,12 @@ class Tracing:
     def _holds_compiled_code(self) -> bool:
         run = self._live.run
         return not self._live.options.runs_eagerly and (run.calls_compiled_code or runs_compiled_code(run.model))
+
+    def _open_for_the_wiring(self) -> None:
+        whole = self._live.source.whole(self._live.registry.tensors)
+        if whole and self.tracer is None and self._live.options.explain and not self._compiled:
+            self.tracer = Tracer(Subject(whole, self._learns, is_sharded=True), self._live.registry.slots_of_module)
+            self.tracer.start()
 
     def _learns(self, slot: int) -> bool:
         return bool(self._live.params.optimized[slot] and not self._live.params.must_not_change[slot])

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..compat.modules import plain_attributes, unwrapped
+from ..compat.modules import ids_held_by, plain_attributes, unwrapped
 from ..compat.tensors import without_function_modes
 from ..measure.fingerprints import fingerprint
 from ..measure.readable import has_memory, is_ordinary
@@ -85,7 +85,7 @@ class UnregisteredSearch:
         registry, holders = self._live.registry, {}
         for path, value, in_eval_mode in hidden_in(registry.model):
             if isinstance(value, Optimizer):
-                self.optimized.update(id(param) for group in value.param_groups for param in group["params"])
+                self.optimized |= ids_held_by(value)
             elif value.requires_grad and not registry.is_in_model(value):
                 behind = [value] if value.is_leaf else leaves([value])
                 if len(behind) == 1 and not registry.is_in_model(behind[0]):

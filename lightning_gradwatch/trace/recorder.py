@@ -47,6 +47,8 @@ class Subject:
     detach_if_abandoned: Callable[[], bool] = bool
     spreads: bool = False
     """Measure how much each result differs between the samples."""
+    is_sharded: bool = False
+    """Leave out FSDP's own calls, and measure no results, as it fills and frees its buffers on other streams."""
     only: Kind | None = None
     """Record nothing but the first layer and the operations of these kinds, up to the first backward pass."""
 
@@ -88,7 +90,7 @@ class Recorder:
 
     def batch_starts(self) -> None:
         self.in_batch = True
-        self.flow.measuring = self._subject.only is None
+        self.flow.measuring = self._subject.only is None and not self._subject.is_sharded
         self._most_ops = len(self.trace.ops) + _MAX_OPS
         self._ops_without_graph = 0
 

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,8 @@ from .recorder import Call, Recorder, Subject
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 _SKIPPED = "<skipped>"
+_FSDP = os.path.join("torch", "distributed", "fsdp", "")
+"""FSDP's copies between its buffers and the weights are no part of the model."""
 _open: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
@@ -120,6 +123,10 @@ class Tracer(modes.InvisibleMode):
 
     def _recording(self) -> bool:
         if self.paused or self._closed or self.error or threading.get_ident() != self._thread:
+            return False
+        if self._subject.is_sharded and any(
+            _FSDP in frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())
+        ):
             return False
         if modes.is_being_captured() or (self._devices.capture_probes and self._devices.are_capturing()):
             self.recorder.lost_sight()

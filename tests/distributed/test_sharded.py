@@ -9,7 +9,7 @@ from lightning.pytorch import strategies
 from net import Net, Validated
 from ranks import on_two_ranks
 from sharding import NEW
-from support import NanAt, faults, trainer_for
+from support import Cut, NanAt, Unused, faults, trainer_for
 from torch import nn
 
 from lightning_gradwatch import GradWatch, GradWatchError, watch
@@ -94,6 +94,60 @@ def test_an_optimizer_that_never_steps(strategy):
             True,
             [("head.weight", True)],
         )
+
+
+def wired_under_fsdp2(model):
+    """Returns the faults, and whether the weights end as they do without a watcher."""
+    weights, callback = [], GradWatch()
+    for callbacks in ([], [callback]):
+        torch.manual_seed(0)
+        module = model()
+        trainer_for(*callbacks, devices=2, strategy=sharding.fsdp2(module), steps=10, max_epochs=2).fit(module)
+        weights.append([param.to_local() for param in module.head.parameters()])
+    return faults(callback), all(map(torch.equal, *weights))
+
+
+@NEW
+@pytest.mark.parametrize(("model", "says"), [(Cut, "`detach` cuts"), (Unused, "never called")])
+def test_fsdp2_gives_the_cause_of_a_missing_gradient(model, says):
+    (finding,), is_unchanged = on_two_ranks(wired_under_fsdp2, model)[0]
+    assert (finding.check, says in finding.cause, is_unchanged) == ("no_grad", True, True)
+    assert model is Unused or "detach" in finding.location.source
+
+
+class ThreeWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.silenced, self.dropped, self.spare, self.block, self.head = (nn.Linear(8, 8) for _ in range(5))
+
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.silenced(x)
+        unused = self.dropped(x)  # noqa: F841
+        return self.head(self.block(x).tanh())
+
+
+def in_nested_units():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo")
+    model = ThreeWays()
+    for part in (model.silenced, model.block, model):
+        fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.Adam(model.parameters())
+    with watch(model) as watched:
+        for x in torch.randn(20, 4, 8):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    return {finding.params[0]: finding.location and finding.location.source[:13] for finding in faults(watched)}
+
+
+@NEW
+def test_weights_that_fsdp2_gathers_together_each_get_their_own_cause():
+    lines = {"silenced.weight": "with torch.no", "dropped.weight": "unused = self", "spare.weight": None}
+    assert on_two_ranks(in_nested_units)[0] == lines
 
 
 class ShardedFromTheRoot(Validated):

@@ -418,3 +418,19 @@ def test_a_nan_from_code_that_cannot_be_traced_is_not_blamed_on_the_next_line(st
 
     finding = only_fault(fit(Mapped(), GradWatch(explain="replay"), steps=7))
     assert (finding.location, "first seen at `square`" in finding.cause) == (None, True)
+
+
+def test_the_standard_library_is_not_the_users_code_where_the_prefix_names_another_folder():
+    """Homebrew's Python reports a prefix from which it does not load its modules."""
+    printed = run_script("""
+        sys.base_prefix = sys.base_exec_prefix = "/opt/python"
+        import copy
+        from support import Net, faults, fit
+
+        class Copying(Net):
+            def forward(self, x):
+                return self.head(copy.deepcopy(self.encoder)(x).tanh())
+
+        print("at:", faults(fit(Copying(), steps=4))[0].location.source)
+    """)
+    assert "at: return self.head(copy.deepcopy" in printed
