@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .callbacks import GradHealthMonitor, GradStatsMonitor, GradWatch, ParamChangeMonitor
     from .captured import replay
     from .description import Description, describe
+    from .experiments.diagnosis import diagnose
     from .findings import Finding, GradWatchError, Location, Severity
     from .plain_loop import watch
     from .record.stats import Stats
@@ -25,6 +26,7 @@ __all__ = [
     "Severity",
     "Stats",
     "describe",
+    "diagnose",
     "replay",
     "watch",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "callbacks": ("GradHealthMonitor", "GradStatsMonitor", "GradWatch", "ParamChangeMonitor"),
     "captured": ("replay",),
     "description": ("Description", "describe"),
+    "experiments.diagnosis": ("diagnose",),
     "findings": ("Finding", "GradWatchError", "Location", "Severity"),
     "record.stats": ("Stats",),
     "plain_loop": ("watch",),

@@ -1,6 +1,7 @@
 """Attaches GradWatch to every Trainer when the GRADWATCH environment variable asks for it."""
 
 import os
+from functools import partial
 from typing import Any
 
 from .options.values import SWITCHES
@@ -14,14 +15,22 @@ def callbacks() -> list[Any]:
     setting = value.strip().lower()
     if not setting or SWITCHES.get(setting) is False:
         return []
-    if setting not in (*SWITCHES, *_STRICTNESS):
+    if setting not in (*SWITCHES, *_STRICTNESS, "diagnose"):
         raise ValueError(
-            f"GRADWATCH must be 1 (report), strict (stop on errors), warning (stop on warnings too) or 0, got {value!r}"
+            "GRADWATCH must be 1 (report), strict (stop on errors), warning (stop on warnings too), "
+            f"diagnose (experiment in place of the fit) or 0, got {value!r}"
         )
     from .callbacks import EnvironmentGradWatch
     from .compat.trainer import trainer_being_built
     from .options.schema import Setting
 
+    if setting == "diagnose":
+        from .experiments.script import diagnose_and_exit
+
+        # No hook comes early enough: by the first, the loggers have started and the other ranks have been launched.
+        built = trainer_being_built()
+        built.fit = partial(diagnose_and_exit, built)
+        return []
     strict = _STRICTNESS.get(setting)
     watch = EnvironmentGradWatch(Setting(strict, f"GRADWATCH={setting}") if strict else None)
     if (trainer := trainer_being_built()) is None:

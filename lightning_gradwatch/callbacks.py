@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from .compat.packages import Callback
 from .engine.options import idle_argument, merge_options, resolve_options
 from .engine.redaction import redacted
+from .engine.watcher import Watcher
 from .errors import WHOLE, Boundary, warn
 from .findings import Findings
 from .observe.resume import digest
@@ -130,7 +131,7 @@ class _Monitor(Callback):
 
     @_contained
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self is next(iter(_monitors(trainer)), None):
+        if self is next(iter(monitors_of(trainer)), None):
             self._session = Session(trainer, self, self._results.boundary)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -221,22 +222,22 @@ class _Monitor(Callback):
         if stage == "fit":
             self._close(failed=True)  # an earlier fit may have ended without a word
             self._results.boundary = Boundary()
-        for monitor in _monitors(trainer):
+        for monitor in monitors_of(trainer):
             if isinstance(monitor, EnvironmentGradWatch):
                 monitor.give_way(trainer)
-        if self in _monitors(trainer):
-            for other in _monitors(trainer):
+        if self in monitors_of(trainer):
+            for other in monitors_of(trainer):
                 if other is not self and (both := [job.value for job in self._jobs if job in other._jobs]):
                     jobs = " and the ".join(both)
                     return (
                         f"{type(self).__name__} and {type(other).__name__} would both run the {jobs}. "
                         "Use GradWatch alone, or GradStatsMonitor, GradHealthMonitor and ParamChangeMonitor once each."
                     )
-        return idle_argument([monitor._options for monitor in _monitors(trainer)]) if stage == "fit" else ""
+        return idle_argument([monitor._options for monitor in monitors_of(trainer)]) if stage == "fit" else ""
 
     @_contained
     def _start(self, trainer: pl.Trainer, session: Session) -> None:
-        monitors = _monitors(trainer)
+        monitors = monitors_of(trainer)
         session.start(merge_options([m._options for m in monitors]), [m._results for m in monitors])
         if session.exposed:
             for name in _HOOKS_INSIDE_THE_STEP:
@@ -255,7 +256,7 @@ class _Monitor(Callback):
                 session.detach(failed=failed)
 
 
-def _monitors(trainer: pl.Trainer) -> list[_Monitor]:
+def monitors_of(trainer: pl.Trainer) -> list[_Monitor]:
     return [callback for callback in trainer.callbacks if isinstance(callback, _Monitor)]  # type: ignore[attr-defined]
 
 
@@ -293,7 +294,7 @@ class EnvironmentGradWatch(GradWatch):
         self._configure(replace(options, sources={**options.sources, "strict": strict.source}) if strict else options)
 
     def give_way(self, trainer: pl.Trainer) -> None:
-        own = [monitor for monitor in _monitors(trainer) if not isinstance(monitor, EnvironmentGradWatch)]
+        own = [monitor for monitor in monitors_of(trainer) if not isinstance(monitor, EnvironmentGradWatch)]
         if not own:
             return
         trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
@@ -310,7 +311,12 @@ class EnvironmentGradWatch(GradWatch):
 
 
 class TrialGradWatch(GradWatch):
-    """The callback that `assert_trains` and `replay` use for their few steps. They settle its options themselves."""
+    """The callback that `assert_trains`, `diagnose` and `replay` use for their few steps, with options of their own."""
 
     def __init__(self, options: Options) -> None:
         self._configure(replace(options, is_trial=True, runs_eagerly=True))
+        self.watcher: Watcher | None = None
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self.watcher = self._session.watcher if self._session else None

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from .callbacks import TrialGradWatch
 from .checks.not_observed import NOTHING_CHECKED
@@ -18,9 +17,10 @@ from .engine.options import parse_options, resolve_options
 from .findings import Finding, worst_first
 from .naming import format_number, is_a
 from .nonfinite.copying import QUIET_TRAINER, eager_copy
+from .nonfinite.guards import global_state_restored
 from .options.values import positive
 from .record.facts import Job
-from .record.suspicion import A_FEW_STEPS
+from .record.suspicion import A_FEW_STEPS, SHORT_FIT
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -61,20 +61,12 @@ def assert_trains(
     fails = parse_options(Job, **{**options, "strict": "warning" if strict is None else strict}).stops_on
     defaults = {"verbose": False, "report": False, "explain": "replay"}
     watch = TrialGradWatch(resolve_options(Job, options, defaults=defaults, not_shared=_NOT_SHARED))
-    stop = _Stop(positive("steps", steps))
+    stop = StopAfter(positive("steps", steps))
     crash = None
-    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), modes.eagerly():
-        settings = {
-            "devices": 1,
-            "max_epochs": steps,
-            "limit_val_batches": 1,
-            **QUIET_TRAINER,
-            "default_root_dir": folder,
-            **(trainer_options or {}),
-        }
-        settings["callbacks"] = [*settings.get("callbacks", ()), watch, stop]
+    settings = {"max_epochs": steps, **(trainer_options or {})}
+    with trial_trainer(module, settings, [*settings.get("callbacks", ()), watch, stop]) as trainer:
         try:
-            package_of(module).Trainer(**settings).fit(eager_copy(module), dataloader)
+            trainer.fit(eager_copy(module), dataloader)
         except RuntimeError as error:
             crash = error  # such as torch's own, for a loss without a graph
     still_open = (finding for finding in watch.findings if finding.resolved_at is None)
@@ -89,7 +81,17 @@ def assert_trains(
     return watch.findings
 
 
-def _of_the_outcome(watch: TrialGradWatch, stop: _Stop) -> str:
+@contextmanager
+def trial_trainer(module: Any, settings: Mapping[str, Any], callbacks: list[Any]) -> Iterator[pl.Trainer]:
+    """A Trainer for a few steps on one device. It runs compiled code uncompiled, and leaves no file or random state."""
+    with tempfile.TemporaryDirectory() as folder, modes.eagerly():
+        defaults = {"devices": 1, "max_epochs": SHORT_FIT, "limit_val_batches": 1, "default_root_dir": folder}
+        trainer = package_of(module).Trainer(**{**defaults, **QUIET_TRAINER, **settings, "callbacks": callbacks})
+        with global_state_restored(trainer.strategy.root_device):
+            yield trainer
+
+
+def _of_the_outcome(watch: TrialGradWatch, stop: StopAfter) -> str:
     if not stop.steps_seen or any(finding.message == NOTHING_CHECKED for finding in watch.findings):
         return "no optimizer step and no gradient was seen"
     losses = [point.mean for point in watch._results.losses if point.count]
@@ -101,7 +103,7 @@ def _of_the_outcome(watch: TrialGradWatch, stop: _Stop) -> str:
     return ""
 
 
-class _Stop(Callback):
+class StopAfter(Callback):
     """Counts steps as the loss curve does. `max_steps` would count those of every optimizer."""
 
     def __init__(self, steps: int) -> None:

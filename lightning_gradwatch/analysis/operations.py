@@ -24,7 +24,9 @@ class Kind(Flag):
     """The gradient for one input is scaled by another input."""
     LAYER = auto()
     """A sum of products, as a linear or convolutional layer is."""
+    CONVOLUTION = auto()
     RECURRENT = auto()
+    ROUNDING = auto()
     SOFTMAX = auto()
     NORMALISATION = auto()
     EXPONENTIAL = auto()
@@ -99,6 +101,8 @@ _PATTERNS = {
     "*_conv* norm *_norm *_norm_* *rnn* *attention*",
     Kind.LAYER: "mm bmm mv *addmm *addbmm addmv *matmul *linear einsum conv[0-9_o]* *_conv* "
     "*rnn* lstm* gru* *attention*",
+    Kind.CONVOLUTION: "conv[0-9_o]* *_conv*",
+    Kind.ROUNDING: "round sign sgn floor ceil trunc argmax argmin bernoulli fake_quantize*",
     Kind.RECURRENT: "*rnn* lstm gru",
     Kind.SPECTRAL: "*eig *eigh *svd",
     Kind.SOFTMAX: "softmax log_softmax softmin safe_softmax gumbel_softmax",

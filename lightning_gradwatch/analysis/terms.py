@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..record.trace import PARAMETER, Op, Pass, Source, Trace, Where
+from ..record.trace import PARAMETER, Op, Pass, Source, Trace
 from .cuts import exports_behind, upstream
 from .operations import Kind, is_kind
 from .zeros import Zeros, ZeroSource
@@ -154,8 +154,8 @@ def ancestors(
     return seen
 
 
-def summands(trace: Trace, backward: Pass) -> Iterator[tuple[int, Where]]:
-    """Yield each scalar that the loss adds up, with its weight applied, and the line that has reduced it to one."""
+def summands(trace: Trace, backward: Pass) -> Iterator[tuple[int, Op]]:
+    """Yield each scalar that the loss adds up, with its weight applied, and the operation that has reduced it."""
     ops, waiting = trace.ops, list(backward.losses)
     for weighted in waiting:
         index = weighted
@@ -164,4 +164,4 @@ def summands(trace: Trace, backward: Pass) -> Iterator[tuple[int, Where]]:
         if is_kind(ops[index].name, Kind.ADDITION | Kind.SUBTRACTION) and ops[index].numel == 1:
             waiting += [at for at in live if at not in waiting]
         else:
-            yield weighted, ops[index].where
+            yield weighted, ops[index]

@@ -41,7 +41,8 @@ CHECKS: tuple[type[Check], ...] = (
     *(DiscardedResult, BatchMixing, LossMisuse, UpdateSize, CollapsedOutput),
     *(NoProgress, ValidationGap, NotObserved),
 )
-ALL_NAMES = (*(check.name for check in CHECKS), INTERNAL_ERROR)
+LABEL_LEAK, WRONG_GRADIENT = ONLY_BY_EXPERIMENT = "label_leak", "wrong_gradient"
+ALL_NAMES = (*(check.name for check in CHECKS), *ONLY_BY_EXPERIMENT, INTERNAL_ERROR)
 
 
 def checks_of(jobs: Collection[Job]) -> list[type[Check]]:

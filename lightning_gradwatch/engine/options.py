@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..checks import ALL_NAMES, CHECKS, checks_of
+from ..checks.not_observed import NotObserved
 from ..errors import INTERNAL_ERROR
 from ..findings import Severity
 from ..options.patterns import Ignore, Pattern
@@ -223,13 +224,14 @@ def _merged(name: str, parts: Sequence[Options]) -> Setting:
 
 
 def _scope(jobs: frozenset[Job]) -> list[str]:
-    return [*(check.name for check in CHECKS if check.job is None or check.job in jobs), INTERNAL_ERROR]
+    others = {check.name for check in CHECKS if check.job and check.job not in jobs}
+    return [name for name in ALL_NAMES if name not in others]
 
 
 def _stop_at(strict: bool | str | list[str], scope: Sequence[str]) -> dict[str, Severity]:
     if not isinstance(strict, list):
         severity = Severity.WARNING if strict == "warning" else Severity.ERROR
-        return {check.name: severity for check in CHECKS if strict and check.job and check.name in scope}
+        return {name: severity for name in scope if strict and name not in (NotObserved.name, INTERNAL_ERROR)}
     if foreign := [name for name in strict if name not in scope]:
         raise ValueError(f"strict names {foreign[0]!r}, which this callback does not run; it runs: {', '.join(scope)}")
     notes_only = {check.name for check in CHECKS if check.severity is Severity.NOTE}

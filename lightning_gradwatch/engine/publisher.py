@@ -24,6 +24,7 @@ from ..ledger.ledger import Ledger
 from ..observe.optimizer_history import OptimizerHistory
 from ..observe.optimizers import OptimizerRegistry
 from ..observe.state import LiveModel, Measurements
+from ..options.schema import Options, Setting
 from ..outputs import plots
 from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics, optimizer_key
 from ..outputs.sink import Delivery, Sink
@@ -159,9 +160,7 @@ class Publisher:
         self._statistics = Statistics(options.detail, self._live.params) if Job.STATISTICS in options.jobs else None
         self._epoch = EpochSummary() if self._statistics else None
         self._optimizers = self._boundary.run(_DESCRIBING, lambda: describe_optimizers(self._live.run.optimizers()))
-        report = options.settings["report"]
-        shown = without_password(options.report) if isinstance(options.report, str) else report.value
-        self._settings = {**options.settings, "report": report._replace(value=shown)}
+        self._settings = _shown(options)
         self._recipe: dict[str, Any] | None = None
         self.history = HistoryKeeper(live.optimizers, measured.timeline, self._epoch)
         self._flags: dict[str, float] = {}
@@ -199,6 +198,12 @@ class Publisher:
         self._delivery.finish(status)
         if self._draws and self._options.verbose and not plots.can_draw():
             warn(f"GradWatch: {plots.HINT}")
+
+    def finish_again(self, sinks: Sequence[Sink], options: Options, step: int, *, failed: bool) -> None:
+        """Report to other outputs, after experiments have added their findings. The fit's cost no longer says much."""
+        self._delivery, self._cost = Delivery(sinks), lambda: None
+        self._settings = _shown(options)
+        self.finish(step, failed=failed, cannot_reach_rank_zero=False)
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
         step = status.step
@@ -288,3 +293,8 @@ class Publisher:
             incomplete=self.incomplete,
             cannot_reach_rank_zero=cannot_reach_rank_zero,
         )
+
+
+def _shown(options: Options) -> dict[str, Setting]:
+    report = without_password(options.report) if isinstance(options.report, str) else options.report
+    return {**options.settings, "report": Setting(report, options.sources["report"])}

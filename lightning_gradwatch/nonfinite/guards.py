@@ -56,6 +56,18 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
         module_of(device).set_rng_state(state[1], device)
 
 
+def random_state_setter(device: torch.device) -> Callable[[], None]:
+    """Return a function that puts the generators of torch, NumPy and Python back to where they are now."""
+    of_torch, of_numpy, of_python = random_state_reader(device)(), np.random.get_state(legacy=False), random.getstate()
+
+    def put_back() -> None:
+        set_random_state(of_torch, device)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+
+    return put_back
+
+
 @contextmanager
 def global_state_restored(device: torch.device) -> Iterator[None]:
     """A replay that is cut short may not get to put back a switch that the step flips for a moment."""
@@ -63,9 +75,7 @@ def global_state_restored(device: torch.device) -> Iterator[None]:
         for read, write in _SWITCHES:
             with suppress(RuntimeError):  # torch cannot tell the matmul precision once both its APIs have set it
                 undo.callback(_put_back, read, write, read())
-        undo.callback(set_random_state, random_state_reader(device)(), device)
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        undo.callback(random_state_setter(device))
         yield
 
 

@@ -88,10 +88,14 @@ class Modes:
             yield EvalPart(unwrapped(path), tuple(sorted(slots)), tuple(affected))
 
 
+def dropout_rates(module: nn.Module) -> list[str]:
+    """Return the attributes in which a module holds a rate of dropout above 0."""
+    names = (name for name in _RATES if name != "p" or "Drop" in type(module).__name__)
+    return [name for name in names if isinstance(rate := vars(module).get(name), float) and rate > 0]
+
+
 def _depends_on_mode(module: nn.Module) -> bool:
-    rates = (vars(module).get(name) for name in _RATES if name != "p" or "Drop" in type(module).__name__)
-    has_dropout = any(isinstance(rate, float) and rate > 0 for rate in rates)
-    return has_dropout or ("running_mean" in buffers_of(module) and buffers_of(module)["running_mean"] is not None)
+    return bool(dropout_rates(module)) or dict(buffers_of(module).items()).get("running_mean") is not None
 
 
 def _in_train_mode(op: Op, sampling: bool) -> TrainModeCall | None:

@@ -208,8 +208,8 @@ class Tracing:
 
     def _remember(self, trace: Trace) -> None:
         values: defaultdict[Where, float] = defaultdict(float)
-        for index, where in (term for backward in trace.passes for term in summands(trace, backward)):
-            values[where] += trace.ops[index].value_range.high
+        for index, op in (term for backward in trace.passes for term in summands(trace, backward)):
+            values[op.where] += trace.ops[index].value_range.high
         self.terms = LossTerms(self._step.number, values) if values else self.terms
         with np.errstate(all="ignore"):
             self.inputs = input_scale(trace) or self.inputs

@@ -19,7 +19,7 @@ import lightning
 
 from lightning_gradwatch import GradWatch
 
-from . import known, registry
+from . import experiments, known, registry
 from .training import Record, Score
 
 WINDOW = 20  # the first and the last loss are means over this many steps, which is an epoch for most models
@@ -160,6 +160,7 @@ def main():
     parser.add_argument("--list", action="store_true", help="print the names and train nothing")
     parser.add_argument("--seed", type=int, default=0, help="seed of the weights and the data")
     parser.add_argument("--plain", action="store_true", help="train without GradWatch")
+    parser.add_argument("--diagnose", action="store_true", help="run `diagnose` in place of each fit")
     parser.add_argument("--notes", action="store_true", help="print notes too")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every finding, the losses and the times")
     args = parser.parse_args()
@@ -180,6 +181,8 @@ def main():
         parser.error(f"{known.FILE.name}: {error}")
 
     logging.disable(logging.WARNING)
+    if args.diagnose:
+        return experiments.main({name: models[name] for name in names}, entries, sandbox, args.seed)
     results = []
     for name in names:
         results.append(run(name, models[name], entries.get(name, []), seed=args.seed, plain=args.plain))

@@ -1,0 +1,81 @@
+"""Replaces one sample and then another, and reorders the batch.
+
+A prediction that both replacements change has mixed the two samples, so no axis has to be followed.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..analysis.operations import label_of
+from ..analysis.terms import ancestors
+from ..nonfinite.guards import random_state_setter
+from ..record.arrays import NO_SLOTS
+from ..record.suspicion import Cause, Confidence, Suspicion
+from .batch import Batch
+from .bench import Bench, Graph, NotRun, Run, differs
+
+_SAMPLES = 8
+_SAME_LOSS = 1e-4
+_STATISTICS = ("var", "std", "var_mean", "std_mean", "batch_norm")
+_SORTS = ("sort", "argsort")
+
+
+def run(bench: Bench) -> Suspicion | str:
+    batch = bench.few(_SAMPLES)
+    if batch.size < 2:
+        raise NotRun("the batch has one sample" if batch.size else "the batch has no axis that counts the samples")
+    graph = bench.graph(batch)
+    if not graph.heads:
+        raise NotRun("no tensor of the batch leads through a layer to the loss")
+    base = bench.run(batch, Run(samples=True))
+    base.loss = base.loss.detach()
+    further_on = random_state_setter(bench.trainer.strategy.root_device)
+    is_random = bool(differs(base.loss, bench.run(batch, prepare=lambda _: further_on()).loss))
+    found = _of_the_order(bench, graph, batch, base.loss) if not is_random else None
+    found = found or _of_the_samples(bench, graph, batch, base, is_random=is_random)
+    if found and not batch.is_declared:
+        raise NotRun("the rows of the batch affect each other, but the loader does not say that they are samples")
+    untested = "; their order is not tested, as the step is random" if is_random else ", or on their order"
+    return found or f"no prediction depends on the other samples{untested}"
+
+
+def _of_the_order(bench: Bench, graph: Graph, batch: Batch, loss: Tensor) -> Suspicion | None:
+    """Without a sort, a loss may depend on the order because it pairs neighbours, or keeps a state for each row."""
+    behind = (graph.trace.ops[index] for index in sorted(ancestors(graph.trace, graph.heads)))
+    if (sort := next((op for op in behind if op.name in _SORTS), None)) is None:
+        return None
+    samples = list(range(batch.size))
+    for order in (samples[::-1], samples[1:] + samples[:1]):
+        other = bench.run(batch.take(order)).loss.item()
+        if abs(other - loss) > _SAME_LOSS * abs(loss):
+            text = f"the loss is {loss:.5g}, and {other:.5g} for the same samples in another order"
+            advice = "undo the sort before the loss, with `order.argsort()`, or sort the targets too"
+            symptom = "predictions are compared with the targets of other samples"
+            return Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, Cause("order", text, advice, sort.where))
+    return None
+
+
+def _of_the_samples(bench: Bench, graph: Graph, batch: Batch, base: Run, *, is_random: bool) -> Suspicion | None:
+    trace, samples = graph.trace, range(batch.size)
+    orders = (
+        [(sample - 1) % batch.size if sample == replaced else sample for sample in samples] for replaced in (0, 1)
+    )
+    runs = [bench.run(batch.take(order), Run(samples=True)).samples for order in orders]
+    mixed = set()
+    for index, key in graph.keys.items():
+        own, first, second = (run.get(key) for run in (base.samples, *runs))
+        if own and first and second and (differs(own.values, first.values) & differs(own.values, second.values)).any():
+            mixed.add(index)
+    mixed &= ancestors(trace, [head for head in graph.heads if head in mixed])
+    origins = [trace.ops[index] for index in sorted(mixed) if mixed.isdisjoint(trace.ops[index].inputs)]
+    # Indices that depend on all samples, as those of a sort do, only move the predictions to other rows.
+    if not origins or any(not op.floating or op.name in _SORTS for op in origins):
+        return None
+    op = origins[0]
+    is_meant = any(one.name in _STATISTICS for one in origins) or (is_random and not op.requires_grad)
+    text = f"replacing either of two samples changes the same prediction, and {label_of(op)} is where they first meet"
+    advice = f"check the axis that {label_of(op)} works along, and any `view` before it; if this is meant, accept it"
+    symptom = "a sample's output depends on the other samples in its batch"
+    confidence = Confidence.HARMLESS if is_meant else Confidence.PROVEN
+    return Suspicion(NO_SLOTS, confidence, symptom, Cause("mixed", text, advice, op.where))

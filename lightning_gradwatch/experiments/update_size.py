@@ -1,0 +1,141 @@
+"""Fits one batch from the initial weights. If that fails, it changes one setting at a time until it works."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ..analysis.outcome import beats_chance
+from ..compat.modules import held_by
+from ..naming import format_number
+from ..record.arrays import NO_SLOTS
+from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Suspicion
+from .batch import Batch
+from .bench import Bench, NotRun, Snapshot
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_SAMPLES, _STEPS = 8, 30
+_LEARNT = 0.2
+"""A batch is being learnt once its loss has fallen by this share."""
+_SHORTEST_RUN = 1000
+"""A pace suffices if it would get there within the planned run, or within so many steps."""
+_DRY_RUN = 20_000
+_USUAL_SPREAD = 0.05, 10.0
+
+
+class Start:
+    """The state just before the first update of the watched fit, and the learning rates since."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.weights = Snapshot(trainer.lightning_module)
+        self.optimizer = deepcopy(trainer.optimizers[0].state_dict())
+        self.rates: list[list[float]] = []
+
+    def note_rates(self, trainer: pl.Trainer) -> None:
+        self.rates.append([float(group["lr"]) for group in trainer.optimizers[0].param_groups])
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How the batch is fitted."""
+
+    batch: Batch
+    clip: float
+    rate_factor: float = 1.0
+    settings: dict[str, float] = field(default_factory=dict)
+    """These replace the optimizer's own."""
+
+
+def run(bench: Bench, start: Start | None, planned_steps: int) -> Suspicion | str:
+    if start is None:
+        raise NotRun("the module steps its optimizers itself")
+    recipe, rates = _Recipe(bench.few(_SAMPLES), bench.trainer.gradient_clip_val or 0), _peak_rates(bench, start)
+    fit = partial(_fit, bench, start, rates)
+    first, last, steps = fit(recipe)
+    course = f"the loss of one batch goes from {format_number(first)} to {format_number(last)} in {steps} steps"
+    if first - last > _LEARNT * abs(first) * steps / max(_SHORTEST_RUN, planned_steps):
+        return course
+    graph = bench.graph(recipe.batch) if bench.run(recipe.batch).loss.isfinite() else None
+    if graph and beats_chance(graph.trace):
+        raise NotRun(f"{course}, but the model already predicts better than a constant")
+    inputs = graph.inputs - graph.targets if graph else set()
+    for change, advice, changed in _changes(bench, recipe, max(rates), inputs, warms_up=rates != start.rates[0]):
+        before, after, _ = fit(changed)
+        # A loss without a lower bound falls further at any higher rate.
+        if 0 <= after < (1 - _LEARNT) * min(first, before):
+            cause = Cause("one_batch", f"{course}; {change}, it falls to {format_number(after)}", advice)
+            return Suspicion(NO_SLOTS, Confidence.PROVEN, "the model does not learn even one batch", cause)
+    raise NotRun(f"{course}, and no other setting does much better, so this proves nothing")
+
+
+def _peak_rates(bench: Bench, start: Start) -> list[float]:
+    """A scheduler's `initial_lr` need not be a rate that it ever sets, so the schedule is run without updates."""
+    with suppress(ValueError, TypeError):  # a schedule has ended, or waits for a metric
+        for _ in range(_DRY_RUN if bench.trainer.lr_scheduler_configs else 0):
+            for config in bench.trainer.lr_scheduler_configs:
+                config.scheduler.step()  # type: ignore[call-arg]
+            start.note_rates(bench.trainer)
+    if len(start.rates) > 1 and max(start.rates[-1]) > max(map(max, start.rates[:-1])):
+        raise NotRun("the learning rate is still rising, and its peak is not known")
+    return [max(rates) for rates in zip(*start.rates, strict=False)]
+
+
+def _changes(
+    bench: Bench, recipe: _Recipe, rate: float, inputs: set[str], *, warms_up: bool
+) -> Iterator[tuple[str, str, _Recipe]]:
+    """Yield the words for each change, the advice, and the recipe. A higher rate can make up for any, so it is last."""
+    groups = bench.trainer.optimizers[0].param_groups
+    if recipe.clip:
+        yield "without clipping", f"raise `gradient_clip_val` far above {recipe.clip:g}", replace(recipe, clip=0)
+    for name, usual in (("weight_decay", 0.0), ("eps", 1e-8)):
+        if (own := max(group[name] if isinstance(group.get(name), float) else 0 for group in groups)) > usual:
+            yield f"with `{name}={usual:g}`", f"lower `{name}` from {own:g}", replace(recipe, settings={name: usual})
+    for path in sorted(inputs):
+        values = recipe.batch.fields[path]
+        if (
+            values.is_floating_point()
+            and values.std() > 0
+            and not (_USUAL_SPREAD[0] < values.std() and values.abs().mean() < _USUAL_SPREAD[1])
+        ):
+            batch = recipe.batch.changed({path: (values - values.mean()) / values.std()})
+            yield f"with `{path}` standardised", "scale the inputs to a spread of about 1", replace(recipe, batch=batch)
+    for factor in (30, 1000) if warms_up else (30, 1 / 30, 1000, 1 / 1000):  # a warm-up makes a high rate bearable
+        new = format_number(rate * factor)
+        advice = f"{'raise' if factor > 1 else 'lower'} the learning rate from {format_number(rate)}"
+        yield f"at a learning rate of {new}", advice, replace(recipe, rate_factor=factor)
+
+
+def _fit(bench: Bench, start: Start, rates: list[float], recipe: _Recipe) -> tuple[float, float, int]:
+    """Returns the first loss, a typical one of the last few steps, and the number of steps."""
+    optimizer, losses = bench.trainer.optimizers[0], []
+    start.weights.restore()
+    optimizer.load_state_dict(deepcopy(start.optimizer))
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group.update(recipe.settings, lr=rate * recipe.rate_factor)
+
+    def closure() -> Any:
+        bench.reset_random_state()
+        bench.module.zero_grad()
+        (loss := bench.loss(recipe.batch.fresh()[0])).backward()
+        if recipe.clip:
+            by_value = bench.trainer.gradient_clip_algorithm == "value"
+            (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(held_by(optimizer), recipe.clip)
+        losses.append(math.inf if loss.isnan() else loss.item())
+        return loss
+
+    while len(losses) < _STEPS and math.inf not in losses:
+        optimizer.step(closure=closure)
+        if len(losses) > A_FEW_STEPS and losses[0] - max(losses[-3:]) > _LEARNT * abs(losses[0]):
+            break
+    optimizer.state.clear()
+    return losses[0], statistics.median(losses[-3:]), len(losses)

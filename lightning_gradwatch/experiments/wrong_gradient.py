@@ -1,0 +1,198 @@
+"""Compares autograd with finite differences in float64, along a random direction in the weights.
+
+What `detach` and `no_grad` give is held at its value, as a stop-gradient is meant. What can then remain is a wrong
+`backward`, or a value that leaves torch and comes back.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..analysis.operations import Kind, is_kind, label_of, looks_like_write
+from ..analysis.predictions import maker
+from ..analysis.terms import ancestors
+from ..naming import count
+from ..nonfinite.guards import global_state_restored
+from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.trace import PARAMETER, Op, Where
+from ..trace.calls import map_leaves, tensors_in
+from ..trace.frames import is_torchs
+from .bench import Bench, Key, NotRun, Run, Snapshot
+
+_SAMPLES = 2
+_STEP = 1e-6
+"""The step, as a share of each weight's RMS."""
+_TOLERANCE = 2e-3
+"""A slope may be off by this share of the typical slope along a random direction."""
+_SYMPTOM = "{subject} {gets|get} a wrong gradient"
+_KEEPS_VALUES = Kind.DETACHMENT | Kind.CAST | Kind.RESHAPE | Kind.PERMUTATION | Kind.SLICE
+
+
+def run(bench: Bench) -> Suspicion | str:
+    """This leaves the module in float64, so it comes last."""
+    bench.state.restore()
+    with global_state_restored(bench.trainer.strategy.root_device):
+        torch.set_default_dtype(torch.float64)
+        bench.state, bench.rewrite = Snapshot(bench.module.double()), _exactly
+        return _Differences(bench).judge()
+
+
+def _exactly(name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """Keep a call in float64, and leave out what bends a gradient on purpose: hooks, and a hard Gumbel sample."""
+    args, kwargs = map_leaves(
+        (args, kwargs), torch.dtype, lambda kind: torch.float64 if kind.is_floating_point else kind
+    )
+    if not looks_like_write(name):
+        args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: t.double() if t.dtype is torch.float32 else t)
+    if name == "register_hook":
+        args = args[0], lambda gradient: None
+    if name == "gumbel_softmax":
+        kwargs["hard"] = False
+    return Tensor.double if name in ("float", "half", "bfloat16") else func, args, kwargs
+
+
+class _Differences:
+    """The gradient at one point, and the loss a small step away from it."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._batch = bench, bench.few(_SAMPLES)
+        self._graph = graph = bench.graph(self._batch)
+        self._ops = ops = graph.trace.ops
+        # A call with several results, such as `max`, passes a gradient on if one of them does.
+        live = {key for index, key in graph.keys.items() if ops[index].in_custom_function or ops[index].is_call}
+        stops = {
+            key for index, key in graph.keys.items() if ops[index].cut or ops[index].grad_off or ops[index].exported
+        } - live
+        self._results = [
+            index
+            for index in sorted(ancestors(graph.trace, [*graph.trace.passes[-1].losses]))
+            if _is_custom(ops, index)
+        ]
+        self._shown = [
+            *graph.head_keys,
+            *filter(None, (graph.keys.get(ops[index].inputs[0]) for index in self._results)),
+        ]
+        base = bench.run(self._batch, Run([*stops, *self._shown]))
+        base.loss.backward()
+        self._loss, self._base = base.loss.item(), base.kept
+        self._held = {key: base.kept[key] for key in stops}
+        weights = ((slot, weight) for slot, weight in enumerate(bench.watched) if weight is not None)
+        self._gradients = {
+            slot: t.grad.to_dense() for slot, t in weights if t.grad is not None and t.is_floating_point()
+        }
+
+    def judge(self) -> Suspicion | str:
+        everything = set(self._gradients)
+        moved = self._moved(everything, +1)[0]
+        surrogates = [index for index in self._results if self._is_surrogate(index, moved)]
+        tested = everything - self._behind(surrogates)
+        suspects: defaultdict[str, list[int]] = defaultdict(list)
+        for index in self._results:
+            suspects[self._ops[index].name] += [] if index in surrogates else [index]
+        behind = {name: self._behind(results) & tested for name, results in suspects.items()}
+        # A wrong function spoils all weights before it. So each is tested on those that no earlier function follows.
+        for name in sorted(filter(behind.get, behind), key=lambda name: -len(behind[name])):
+            earlier = set().union(*(other for other in behind.values() if other < behind[name]))
+            if error := self._error(behind[name] - earlier or behind[name]):
+                op = self._ops[suspects[name][0]]
+                advice = "check its `backward` with `torch.autograd.gradcheck`; if that is meant to differ, accept it"
+                cause = Cause("backward", f"{error}, for the weights before {label_of(op)}", advice, op.where)
+                return Suspicion(np.array(sorted(behind[name])), Confidence.PROVEN, _SYMPTOM, cause)
+        if not tested:
+            raise NotRun("every weight lies before a surrogate gradient, which is meant to differ")
+        if error := self._error(tested):
+            raise NotRun(f"{error}, but the step has no custom `backward`, so a kink or a rounding may be the reason")
+        left_out = f", and {len(everything - tested)} before a surrogate gradient are left out" if surrogates else ""
+        return self._of_the_exports(moved) or f"{count(len(tested), 'tensor')} agree with finite differences{left_out}"
+
+    def _of_the_exports(self, moved: Run) -> Suspicion | None:
+        """Release the values that leave torch, a line at a time. Those that only weight the loss are let be."""
+        lines: defaultdict[Where, list[int]] = defaultdict(list)
+        for index, op in enumerate(self._ops[: max(self._graph.heads, default=0)]):
+            if op.exported and op.floating and not op.grad_off and not op.in_custom_function:
+                lines[op.where] += _way_out(self._ops, index)
+        for where, way in lines.items():
+            if not (slots := self._behind(way)):
+                continue
+            released = self._moved(set(self._gradients), +1, {self._graph.keys.get(index) for index in way})[0]
+            for key in self._graph.head_keys:
+                base, held, free = (tensors_in(kept[key])[0] for kept in (self._base, moved.kept, released.kept))
+                if (share := float((free - held).norm() / (held - base).norm())) > _TOLERANCE:
+                    label = label_of(self._ops[way[0]])
+                    text = (
+                        f"{label} takes a value out of the graph, and that goes back into the model: "
+                        f"its effect on the predictions, which autograd misses, is {share:.0%} of the rest"
+                    )
+                    advice = "compute it with torch operations; if it is meant to be constant, do so under `no_grad`"
+                    cause = Cause("exported", text, advice, where)
+                    return Suspicion(np.array(sorted(slots)), Confidence.PROVEN, _SYMPTOM, cause)
+        return None
+
+    def _error(self, slots: set[int]) -> str:
+        """Say how autograd and finite differences disagree, if they do. At a kink, any slope in between will do."""
+        (up, slope, typical), (down, _, _) = self._moved(slots, +1), self._moved(slots, -1)
+        low, high = sorted([(up.loss.item() - self._loss) / _STEP, (self._loss - down.loss.item()) / _STEP])
+        margin = _TOLERANCE * typical + 1e-7 * abs(self._loss)
+        if low - margin <= slope <= high + margin:
+            return ""
+        return f"autograd gives a slope of {slope:.4g} where finite differences give {(low + high) / 2:.4g}"
+
+    def _moved(self, slots: set[int], sign: int, released: Collection[Key | None] = ()) -> tuple[Run, float, float]:
+        """Run a step away. Also returns autograd's slope in that direction, and the size that is typical of it."""
+        slopes, sizes = [], []
+
+        def move(fields: object) -> None:
+            for slot in sorted(slots):
+                weight, gradient = cast(Tensor, self._bench.watched[slot]).data, self._gradients[slot]
+                size = float(weight.norm()) / weight.numel() ** 0.5 or 1.0
+                noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(slot), dtype=torch.float32)
+                direction = noise.to(weight).mul_(gradient != 0)  # torch gives `padding_idx` no gradient, on purpose
+                weight.add_(direction, alpha=sign * _STEP * size)
+                slopes.append(size * float(direction.mul_(gradient).sum()))
+                sizes.append(size * float(gradient.norm()))
+
+        held = {key: value for key, value in self._held.items() if key not in released}
+        run = self._bench.run(self._batch, Run(self._shown, held), move)
+        run.loss, run.kept = run.loss.detach(), map_leaves(run.kept, Tensor, Tensor.detach)
+        return run, sum(slopes), math.hypot(*sizes)
+
+    def _is_surrogate(self, result: int, moved: Run) -> bool:
+        """Whether a custom function is the identity or rounds. Its `backward` is then meant to differ."""
+        trace, last = self._graph.trace, self._ops[result].inputs[0]
+        if not self._ops[last].in_custom_function:  # an operator from outside torch, whose inside is not seen
+            return False
+        key, inside = self._graph.keys.get(last), self._ops[last].in_custom_function
+        is_flat = key is not None and all(map(torch.equal, tensors_in(self._base[key]), tensors_in(moved.kept[key])))
+        own = (self._ops[index] for index in ancestors(trace, [last]) if self._ops[index].in_custom_function == inside)
+        return (
+            is_flat or not maker(trace, last).in_custom_function or any(is_kind(op.name, Kind.ROUNDING) for op in own)
+        )
+
+    def _behind(self, results: list[int]) -> set[int]:
+        ops = (self._ops[index] for index in ancestors(self._graph.trace, results))
+        return {op.slot for op in ops if op.name == PARAMETER} & self._gradients.keys()
+
+
+def _is_custom(ops: list[Op], index: int) -> bool:
+    """Whether an operation is the result of a custom autograd Function, or of an operator from outside torch."""
+    op = ops[index]
+    if not op.requires_grad or op.in_custom_function or not op.inputs or is_kind(op.name, Kind.CHECKPOINT):
+        return False
+    return not is_torchs(op.function) if op.function else ops[op.inputs[0]].in_custom_function is not None
+
+
+def _way_out(ops: list[Op], export: int) -> list[int]:
+    """An export, with the `detach` before it if NumPy has forced that. Before `item`, one asks for a constant."""
+    way = [export]
+    while "numpy" in ops[export].name or "array" in ops[export].name:
+        if not ops[way[-1]].inputs or not is_kind(ops[source := ops[way[-1]].inputs[0]].name, _KEEPS_VALUES):
+            break
+        way.append(source)
+    return way if any(ops[index].cut for index in way) else []

@@ -1,0 +1,65 @@
+"""Runs a setup's first fit through `diagnose`, with a function that hands out copies of its module."""
+
+import contextlib
+import io
+import re
+from collections import Counter
+from copy import deepcopy
+from unittest.mock import patch
+
+import lightning
+import pytorch_lightning
+
+from lightning_gradwatch import diagnose
+from lightning_gradwatch.experiments.script import settings_of
+
+from .training import Record
+
+LINE = re.compile(r"\((\w+)\) +(passed|failed|not run)(: it raised)?.*")
+
+
+class Diagnosed(BaseException):
+    """Ends a setup at its first fit, and holds the findings."""
+
+
+def in_place_of_fit(trainer, model, train_dataloaders=None, val_dataloaders=None, datamodule=None, **others):
+    with patch.object(type(trainer), "fit", REAL_FIT[type(trainer)]):
+        settings = settings_of(trainer)
+        settings["callbacks"] = [callback for callback in settings["callbacks"] if not isinstance(callback, Record)]
+        raise Diagnosed(diagnose(lambda: deepcopy(model), train_dataloaders or datamodule, trainer_options=settings))
+
+
+REAL_FIT = {package.Trainer: package.Trainer.fit for package in (lightning, pytorch_lightning)}
+
+
+def run(train):
+    """Returns the findings and each experiment's line, or None for a setup without a Trainer."""
+    with contextlib.ExitStack() as stack:
+        for trainer in REAL_FIT:
+            stack.enter_context(patch.object(trainer, "fit", in_place_of_fit))
+        printed = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        try:
+            train([Record()])
+        except Diagnosed as done:
+            return done.args[0], list(LINE.finditer(printed.getvalue()))
+    return None
+
+
+def main(models, entries, sandbox, seed):
+    """Alarms that the plain survey knows are left out. Returns 1 if there is another."""
+    outcomes, diagnosed, alarmed = Counter(), 0, 0
+    for name, train in models.items():
+        with sandbox():
+            lightning.seed_everything(seed)
+            result = run(train)
+        if result is None:
+            continue
+        findings, lines = result
+        alarms = [finding for finding in findings if finding.severity != "note"]
+        new = [alarm for alarm in alarms if not any(entry.covers(alarm) for entry in entries.get(name, []))]
+        outcomes.update((line[1], line[2] + (line[3] or "")) for line in lines)
+        diagnosed, alarmed = diagnosed + 1, alarmed + bool(new)
+        print(name, *(f"    {line[0]}" for line in lines), *new, sep="\n", flush=True)
+    print(*(f"{check} {outcome}: {times}" for (check, outcome), times in sorted(outcomes.items())), sep="\n")
+    print(f"models: {diagnosed}\nmodels with a new alarm: {alarmed}")
+    return int(alarmed > 0)
