@@ -5,7 +5,7 @@ BIN := .venv/bin
 SIMULATED := $(addprefix tests/,measure/test_devices.py measure/test_statistics.py checks/test_faults.py checks/test_healthy.py)
 READY := .venv/.ready
 
-.PHONY: demo test lint test-deepspeed test-oldest test-newest survey bench breakdown docs
+.PHONY: demo test lint test-deepspeed test-oldest test-newest survey bench bench-diagnose breakdown docs
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -60,6 +60,9 @@ survey: .venv-survey/.ready
 bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps torcheck==1.0.1
 	$(BIN)/python benchmarks/overhead.py --device $(DEVICE)
+
+bench-diagnose: $(READY)
+	$(BIN)/python benchmarks/pretrained.py
 
 breakdown: $(READY)
 	$(BIN)/python benchmarks/breakdown.py

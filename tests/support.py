@@ -1,7 +1,9 @@
 """What many tests share."""
 
+import contextlib
 import gc
 import hashlib
+import io
 import os
 import re
 import subprocess
@@ -17,7 +19,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from net import Net
 
-from lightning_gradwatch import GradWatch
+from lightning_gradwatch import GradWatch, diagnose
 
 QUIET = {
     "accelerator": "cpu",
@@ -245,3 +247,11 @@ def check_snapshot(watch, snapshot):
 
 def scaled(scale):
     return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))}
+
+
+def diagnosed(module, loader=None, **options):
+    """The faults that `diagnose` finds, and what it prints after the name of each experiment."""
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        findings = diagnose(module, loader, **options)
+    lines = dict(re.findall(r"^  [\w ,]+ \((\w+)\) +(.*)", printed.getvalue(), re.MULTILINE))
+    return [finding for finding in findings if finding.severity != "note"], lines

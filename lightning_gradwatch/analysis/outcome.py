@@ -121,7 +121,7 @@ def score(calls: Sequence[LossCall]) -> Score:
     return Score(own.sum() / own.size, constant, others.sum() / others.size, noise, int(informative))
 
 
-def beats_chance(trace: Trace) -> bool | None:
+def beats_chance(trace: Trace, share: float = INFORMED) -> bool | None:
     """Whether some prediction, in any kind of loss, tells the samples apart as their targets do. None if none can."""
     scores = [
         score([LossCall(one.op, one.pair)])
@@ -130,7 +130,7 @@ def beats_chance(trace: Trace) -> bool | None:
         if one.pair and usable_rows(one) is not None and not trace.ops[one.target.op].requires_grad
         if is_kind(one.op.name, Kind.STANDARD_LOSS | Kind.SUBTRACTION)
     ]
-    return any(found.loss < INFORMED * found.shuffled for found in scores) if scores else None
+    return any(found.loss < share * found.shuffled for found in scores) if scores else None
 
 
 def is_data(trace: Trace, index: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -32,15 +34,13 @@ from ..engine.options import resolve_options
 from ..engine.watcher import Watcher
 from ..errors import no_warnings
 from ..findings import Finding, Findings, GradWatchError, Severity, printable
-from ..ledger.check import Check, Memory
 from ..ledger.entry import Entry, State
-from ..ledger.ledger import Ledger
+from ..ledger.wording import Wording
 from ..naming import is_a
 from ..nonfinite.copying import QUIET_TRAINER, eager_copy
 from ..nonfinite.guards import global_state_restored
 from ..outputs.selection import sinks_for
 from ..record.facts import Job
-from ..record.step import StepRecord
 from ..record.suspicion import SHORT_FIT, Confidence, Suspicion
 from ..testing import StopAfter, trial_trainer
 from ..trainer.schedule import schedule_of
@@ -104,15 +104,6 @@ def _modules(given: Any) -> tuple[Any, Callable[[], Any] | None]:
         raise TypeError(
             f"the module cannot be copied ({error}), so pass `diagnose` a function that builds one"
         ) from error
-
-
-class _Proof(Check):
-    """Stands for an experiment in the ledger, which applies `ignore` and words the finding."""
-
-    severity, job = Severity.WARNING, Job.HEALTH
-
-    def inspect(self, record: StepRecord) -> tuple[()]:
-        return ()
 
 
 class Diagnosis(Callback):
@@ -196,7 +187,11 @@ class Diagnosis(Callback):
         with trial_trainer(
             module, settings, [*(deepcopy(given) if self._copies_callbacks else given), *callbacks]
         ) as trainer:
-            trainer.fit(module, **data, ckpt_path=resume)
+            # The checkpoint has just been written here, so whatever it holds may be loaded.
+            trusted: Any = (
+                {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+            )
+            trainer.fit(module, **data, **trusted, ckpt_path=resume)
 
     def _attempt(self, name: str, experiment: Callable[..., Suspicion | str], *args: Any) -> None:
         self._bar.set_postfix_str(_TITLES[name])
@@ -213,14 +208,14 @@ class Diagnosis(Callback):
 
     def _conclude(self, watcher: Watcher, *, failed: bool) -> Findings:
         ledger, options = watcher.ledger, self._options
-        record, lines, not_run = StepRecord(watcher.current.number, watcher.live.params.copy()), [], []
+        step, lines, not_run = watcher.current.number, [], []
         for name, title in _TITLES.items():
             result = self._results.get(name, NotRun("the watched fit has failed"))
             if isinstance(result, NotRun):
                 not_run.append(f"{name}: {result}")
                 outcome = f"not run: {result}"
             elif isinstance(result, Suspicion):
-                _report(ledger, name, record, result)
+                _report(watcher, name, result)
                 outcome = (
                     "failed" if result.confidence is Confidence.PROVEN else f"passed, with a note: {result.symptom}"
                 )
@@ -231,27 +226,34 @@ class Diagnosis(Callback):
         ledger.changed.update(ledger.news)
         if not_run:
             symptom, advice = "some experiments did not run", "nothing to do if they do not apply to this model"
-            note = Finding(NotObserved.name, Severity.NOTE, (), record.step, symptom, "; ".join(not_run), advice)
+            note = Finding(NotObserved.name, Severity.NOTE, (), step, symptom, "; ".join(not_run), advice)
             ledger.add(Entry(note))
             ledger.news = [entry for entry in ledger.news if entry.finding is not note]  # the lines say the same
         if options.verbose:
             tqdm.write(
                 "\n".join(["GradWatch: experiments", *lines, *(["", self._table] if self._table else [])]), sys.stderr
             )
-        watcher.publisher.finish_again(sinks_for([], options, leads=True), options, record.step, failed=failed)
+        watcher.publisher.finish_again(sinks_for([], options, leads=True), options, step, failed=failed)
         if fatal := [entry.finding for entry in ledger.entries if entry.is_open and options.stops_on(entry.finding)]:
             raise GradWatchError(fatal)
         return Findings(entry.finding for entry in ledger.entries if entry.state is not State.SUPERSEDED)
 
 
-def _report(ledger: Ledger, name: str, record: StepRecord, suspicion: Suspicion) -> None:
-    """One cause makes one finding. A watched one with a line is kept, and a proof takes the place of any other."""
-    watched = [entry for entry in ledger.entries if entry.finding.check == name and entry.is_open]
-    if not any(entry.is_fault and entry.finding.location for entry in watched):
-        check = type(name, (_Proof,), {"name": name})(Memory(record.params, 1))
-        known = len(ledger.entries)
-        ledger.update_with(check, record, suspicion)
-        for entry in watched if any(new.is_fault for new in ledger.entries[known:]) else ():
+def _report(watcher: Watcher, name: str, suspicion: Suspicion) -> None:
+    """One cause makes one finding. A watched one that has a line is kept, and a proof takes the place of any other."""
+    severity = Severity.WARNING if suspicion.confidence is Confidence.PROVEN else Severity.NOTE
+    check: Any = SimpleNamespace(name=name, can_be_accepted=True)
+    finding = Wording(watcher.live.params).finding(check, severity, watcher.current.number, suspicion, "")
+    rules = watcher.options.ignore_rules
+    named = [any(rule.covers(name, [param]) for rule in rules) for param in finding.params]
+    if (named and all(named)) or any(
+        rule.covers_all(name, (finding.location, finding.user_location)) for rule in rules
+    ):
+        return
+    watched = [entry for entry in watcher.ledger.entries if entry.finding.check == name and entry.is_open]
+    if not any(entry.is_fault and (entry.finding.location or severity is Severity.NOTE) for entry in watched):
+        watcher.ledger.add(Entry(finding))
+        for entry in watched:
             entry.state = State.SUPERSEDED
 
 

@@ -7,7 +7,7 @@ has to be known about the model's shift or its mask.
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -29,7 +29,7 @@ _NEARLY_ALL = 0.9
 _OF_THE_LARGEST, _OF_THE_GRADIENT = 0.25, 0.05
 """A smaller change of the gradient is that of a normalising count, and shows no target."""
 _MAX_CLASSES_CHANGED = 4
-"""Another label changes the gradient of two classes. An index that is no label changes whole rows."""
+"""Another label changes the gradient of two classes."""
 _LEAK = "a prediction can see its own target"
 _ADVICE = {
     Kind.RECURRENT: "run it in one direction, with `bidirectional=False`",
@@ -81,18 +81,22 @@ class _Series:
             loss = self._bench.run(batch, Run(held=heads)).loss
             return torch.autograd.grad(loss, [*heads.values()], materialize_grads=True)
 
-        before, found = gradients(self._batch), {}
+        def pairs(step: int) -> Iterator[tuple[Key, Tensor, Tensor]]:
+            """Floats go to both extremes, as the gradient of an absolute error shows only on which side they lie."""
+            other = self._batch if self._are_tokens else self._with_change(step, self._values.min())
+            return zip(heads, gradients(other), gradients(self._with_change(step, self._values.max())), strict=True)
+
         # An autoencoder has all of its input as the target. A forecaster has no target for the first step.
-        if not self._are_tokens and any(
-            differs(*pair).any() for pair in zip(before, gradients(self._with_change(0)), strict=True)
-        ):
+        if not self._are_tokens and any(differs(old, new).any() for _, old, new in pairs(0)):
             return {}
+        found = {}
         for step in self._steps():
-            for key, old, new in zip(heads, before, gradients(self._with_change(step)), strict=True):
+            for key, old, new in pairs(step):
                 change = (new - old).abs_()
                 is_target = change > max(_OF_THE_LARGEST * change.max(), _OF_THE_GRADIENT * old.abs().max())
-                most = _MAX_CLASSES_CHANGED * self._values[step].numel() if self._are_tokens else math.inf
-                if 0 < is_target.sum() <= most:
+                # An index that is no label, or a value that goes into the scale of the targets, changes far more.
+                is_label = 0 < is_target.sum() <= _MAX_CLASSES_CHANGED * self._values[step].numel()
+                if is_label and (self._are_tokens or _time_of(is_target)):
                     found[step] = key, is_target
         return found if len(found) > 1 else {}
 
@@ -132,14 +136,14 @@ class _Series:
         steps = ((2 * filled > filled.max()).nonzero().flatten() + 2).tolist()
         return sorted({steps[len(steps) * part // (_STEPS + 1)] for part in range(1, _STEPS + 1) if steps})
 
-    def _with_change(self, step: int) -> Batch:
+    def _with_change(self, step: int, new: Tensor | None = None) -> Batch:
         """Return the batch with other values at one step, in the input and in each field that holds a copy of it."""
         old, values = self._values[step], self._values
         if self._are_tokens:
             tokens = values[self._counts].unique()
             one, other = tokens[len(tokens) // 2], tokens[len(tokens) // 2 - 1]
             new = torch.where(self._counts[step], torch.where(old == one, other, one), old)
-        else:
+        elif new is None:
             new = torch.where(old > values.median(), values.min(), values.max())
         fields = {}
         for path, shift in {self._path: 0, **self._copies}.items():
@@ -152,14 +156,13 @@ class _Series:
     def _cause(self, step: int, head: Key, is_target: Tensor) -> Cause:
         """The step leaks in the operation that follows the last one whose result is unchanged at the prediction."""
         text = f"changing step {step} of `{self._path}` changes the prediction that has this step as its target"
-        places = zip(is_target.shape, is_target.nonzero().T, strict=True)
-        times = [(size, int(at[0])) for size, at in places if size >= _SHORTEST - 1 and at.min() == at.max()]
+        length, position = _time_of(is_target) or (-1, -1)
         runs = [self._bench.run(one, Run(samples=True)).samples for one in (self._batch, self._with_change(step))]
         ops, keys = self._graph.trace.ops, self._graph.keys
         behind = ancestors(self._graph.trace, [index for index, key in keys.items() if key == head])
         reached: list[tuple[int, bool]] = []
-        for index in sorted(behind & keys.keys()) if len(times) == 1 else ():
-            (length, position), (before, after) = times[0], (run.get(keys[index]) for run in runs)
+        for index in sorted(behind & keys.keys()):
+            before, after = (run.get(keys[index]) for run in runs)
             if before and after and before.shape.count(length) == 1:
                 changed = differs(before.values, after.values).nonzero().flatten() * before.stride
                 positions = torch.unravel_index(changed, before.shape)[before.shape.index(length)]
@@ -177,3 +180,10 @@ class _Series:
     def _line_of_the_loss(self) -> Where:
         trace = self._graph.trace
         return next(summands(trace, trace.passes[-1]))[1].where
+
+
+def _time_of(is_target: Tensor) -> tuple[int, int] | None:
+    """The length of the one axis along which these elements all lie at one position, and that position."""
+    places = zip(is_target.shape, is_target.nonzero().T, strict=True)
+    times = [(size, int(at[0])) for size, at in places if size >= _SHORTEST - 1 and at.min() == at.max()]
+    return times[0] if len(times) == 1 else None

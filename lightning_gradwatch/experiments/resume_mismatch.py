@@ -53,7 +53,7 @@ def run(build: Callable[[], Any] | None, fit: Callable[..., Any], batch: Batch, 
         if unbroken.weights:
             fit(build(), [resumed], saver.best_model_path, **length)
     if not (steps := [step for step in unbroken.weights if step in resumed.weights][1:]):
-        raise NotRun("the data or `max_steps` runs out before the third epoch")
+        raise NotRun("the data runs out before the third epoch")
     start, end = unbroken.weights[min(unbroken.weights)], unbroken.weights[steps[-1]]
     gap, moved = np.linalg.norm(resumed.weights[steps[-1]] - end), np.linalg.norm(end - start)
     if gap <= _SAME_UPDATES * moved:
@@ -80,7 +80,9 @@ class _Follower(Callback):
         self.weights: dict[int, Floats] = {}
         """A sample of the weights, by `global_step`."""
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+        # Under `max_steps`, Lightning itself adds a step to the resumed epoch. The schedulers have read it by now.
+        trainer.fit_loop.epoch_loop.max_steps = -1
         step = module.training_step
 
         @wraps(step)

@@ -29,6 +29,8 @@ _LEARNT = 0.2
 """A batch is being learnt once its loss has fallen by this share."""
 _SHORTEST_RUN = 1000
 """A pace suffices if it would get there within the planned run, or within so many steps."""
+_CLEARLY_INFORMED = 0.5
+"""An untrained model does not get so far below its loss on other samples' targets, even on a few samples."""
 _DRY_RUN = 20_000
 _USUAL_SPREAD = 0.05, 10.0
 
@@ -66,11 +68,11 @@ def run(bench: Bench, start: Start | None, planned_steps: int) -> Suspicion | st
     if first - last > _LEARNT * abs(first) * steps / max(_SHORTEST_RUN, planned_steps):
         return course
     graph = bench.graph(recipe.batch) if bench.run(recipe.batch).loss.isfinite() else None
-    if graph and beats_chance(graph.trace):
+    if graph and beats_chance(graph.trace, _CLEARLY_INFORMED):
         raise NotRun(f"{course}, but the model already predicts better than a constant")
     inputs = graph.inputs - graph.targets if graph else set()
     for change, advice, changed in _changes(bench, recipe, max(rates), inputs, warms_up=rates != start.rates[0]):
-        before, after, _ = fit(changed)
+        before, after, _ = fit(changed, first)
         # A loss without a lower bound falls further at any higher rate.
         if 0 <= after < (1 - _LEARNT) * min(first, before):
             cause = Cause("one_batch", f"{course}; {change}, it falls to {format_number(after)}", advice)
@@ -115,7 +117,9 @@ def _changes(
         yield f"at a learning rate of {new}", advice, replace(recipe, rate_factor=factor)
 
 
-def _fit(bench: Bench, start: Start, rates: list[float], recipe: _Recipe) -> tuple[float, float, int]:
+def _fit(
+    bench: Bench, start: Start, rates: list[float], recipe: _Recipe, to_beat: float = math.inf
+) -> tuple[float, float, int]:
     """Returns the first loss, a typical one of the last few steps, and the number of steps."""
     optimizer, losses = bench.trainer.optimizers[0], []
     start.weights.restore()
@@ -135,7 +139,7 @@ def _fit(bench: Bench, start: Start, rates: list[float], recipe: _Recipe) -> tup
 
     while len(losses) < _STEPS and math.inf not in losses:
         optimizer.step(closure=closure)
-        if len(losses) > A_FEW_STEPS and losses[0] - max(losses[-3:]) > _LEARNT * abs(losses[0]):
+        if len(losses) > A_FEW_STEPS and min(losses[0], to_beat) - max(losses[-3:]) > _LEARNT * abs(losses[0]):
             break
     optimizer.state.clear()
     return losses[0], statistics.median(losses[-3:]), len(losses)

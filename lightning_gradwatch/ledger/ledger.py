@@ -119,13 +119,6 @@ class Ledger:
             if entry not in seen_again:
                 self._resolve_if_gone(check, record, entry, suspicions)
 
-    def update_with(self, check: Check, record: StepRecord, proven: Suspicion) -> None:
-        """Take in what an experiment has shown after the fit. Its check need not have run in that."""
-        self.checks[check.name], self.trackers[check.name] = check, Tracker(1, self._planner)
-        self._params_version = -1
-        self.follow_names()
-        self.update(check, record, [proven], urgent=True)
-
     def without_a_line(self, check: Check) -> list[Entry]:
         """Return the faults of a check for which a trace may still give a line."""
         if type(check).locate is Check.locate:

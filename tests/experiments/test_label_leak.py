@@ -1,0 +1,146 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from net import Net
+from support import diagnosed
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+WORDS, LENGTH = 20, 11
+
+
+def text(samples=160):
+    return (torch.randint(WORDS - 1, (samples, 1)) + torch.randint(1, 3, (samples, LENGTH)).cumsum(1)) % (WORDS - 1) + 1
+
+
+class Language(Net):
+    def __init__(self, shift=1):
+        super().__init__()
+        self.shift = shift
+        self.encoder, self.head = nn.Embedding(WORDS, 16), nn.Linear(16, WORDS)
+        self.rnn = nn.GRU(16, 16, batch_first=True)
+
+    def mix(self, states):
+        return self.rnn(states)[0]
+
+    def forward(self, tokens):
+        return self.head(self.mix(self.encoder(tokens)))
+
+    def training_step(self, batch):
+        tokens, labels = batch
+        logits = self(tokens)[:, : LENGTH - self.shift]
+        return F.cross_entropy(logits.flatten(0, 1), labels[:, self.shift :].flatten())
+
+    def train_dataloader(self):
+        """The sentences are padded, and their first token is a prompt that the loss ignores."""
+        tokens = text() * (torch.arange(LENGTH) < torch.randint(7, LENGTH + 1, (160, 1)))
+        labels = tokens.masked_fill((tokens == 0) | (torch.arange(LENGTH) == 0), -100)
+        return DataLoader(TensorDataset(tokens, labels), batch_size=8)
+
+
+class Bidirectional(Language):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(16, 8, batch_first=True, bidirectional=True)
+
+
+class Attending(Language):
+    sees_ahead = 0
+
+    def mix(self, states):
+        states = super().mix(states)
+        future = torch.ones(LENGTH, LENGTH).triu(1 + self.sees_ahead).bool()
+        weights = (states @ states.mT).masked_fill(future, -torch.inf).softmax(-1)
+        return states + weights @ states
+
+
+class MaskOffByOne(Attending):
+    sees_ahead = 1
+
+
+class NormalisedOverTime(Language):
+    def mix(self, states):
+        return super().mix(F.instance_norm(states.mT).mT)
+
+
+class FlatHead(Language):
+    def forward(self, tokens):
+        return self.head(self.mix(self.encoder(tokens)).flatten(0, 1)).view(*tokens.shape, -1)
+
+
+class TimeFirst(Language):
+    def training_step(self, batch):
+        return super().training_step([field.T for field in batch])
+
+    def train_dataloader(self):
+        def collate(rows):
+            return [torch.stack(field, 1) for field in zip(*rows, strict=True)]
+
+        return DataLoader(super().train_dataloader().dataset, batch_size=8, collate_fn=collate)
+
+
+class ReadyMade(Language):
+    def train_dataloader(self):
+        return DataLoader(list(super().train_dataloader()), batch_size=None)
+
+
+class MasksInTheStep(Bidirectional):
+    def training_step(self, batch):
+        tokens = batch[0]
+        chosen = torch.rand(tokens.shape) < 0.4
+        logits = self(tokens.masked_fill(chosen & (torch.rand(tokens.shape) < 0.9), 0))
+        return F.cross_entropy(logits.mT, tokens.masked_fill(~chosen, -100))
+
+
+class Forecaster(Net):
+    def __init__(self, padding=(2, 0)):
+        super().__init__()
+        self.padding, self.encoder = padding, nn.Conv1d(1, 32, 3)
+
+    def training_step(self, batch):
+        x, y = batch
+        return F.l1_loss(self.head(self.encoder(F.pad(x[:, None], self.padding)).tanh().mT)[..., 0], y)
+
+    def train_dataloader(self):
+        series = (6 * torch.rand(160, 1) + 0.4 * torch.arange(15)).sin()
+        return DataLoader(TensorDataset(series[:, :-1], series[:, 1:]), batch_size=8)
+
+
+class Autoencoder(Forecaster):
+    def training_step(self, batch):
+        return super().training_step((batch[0], batch[0]))
+
+
+@pytest.mark.parametrize("model", [Language, FlatHead, TimeFirst, ReadyMade])
+@pytest.mark.parametrize(("shift", "says"), [(0, "shift the labels by one step"), (1, ""), (2, "only once")])
+def test_the_shift(model, shift, says):
+    found, lines = diagnosed(model(shift))
+    assert [finding.check for finding in found] == (["label_leak"] if says else [])
+    assert lines["label_leak"].startswith("failed" if says else "passed")
+    if says:  # a head that has lost its time axis cannot show where the step gets in
+        assert ("check the shift" if model is FlatHead and shift == 0 else says) in found[0].help
+
+
+@pytest.mark.parametrize(
+    ("make", "line", "says"),
+    [
+        (Bidirectional, "self.rnn(states)", "bidirectional=False"),
+        (MaskOffByOne, "weights @ states", "causal mask"),
+        (NormalisedOverTime, "instance_norm", "keep later steps out"),
+        (lambda: Forecaster((1, 1)), "self.encoder(", "padded on the left"),
+    ],
+)
+def test_the_operation_that_leaks(make, line, says):
+    (finding,), _ = diagnosed(make())
+    assert (finding.check, line in finding.location.source, says in finding.help) == ("label_leak", True, True)
+
+
+@pytest.mark.parametrize("model", [Attending, Forecaster])
+def test_a_causal_model_passes(model):
+    found, lines = diagnosed(model())
+    assert (found, lines["label_leak"][:6]) == ([], "passed")
+
+
+@pytest.mark.parametrize("model", [MasksInTheStep, lambda: Autoencoder((1, 1)), Net])
+def test_a_model_that_does_not_predict_ahead_is_not_blamed(model):
+    assert diagnosed(model())[0] == []
