@@ -50,7 +50,7 @@ def loader(name, labels):
 
 
 def measure(name, labels):
-    """Print the faults, the CPU time and the peak memory. With `labels` set to "training", the time is that of one step."""
+    """Print the faults, the CPU time and the peak memory. For "training", the time is that of one step."""
     L.seed_everything(0)
     data = loader(name, labels)
     if labels == "training":

@@ -13,6 +13,8 @@ INTRODUCTION = """\
 Facts are errors, judgements from a threshold are warnings, and odd-looking things with an innocent explanation are
 notes. One cause makes one finding, however many parameters it touches."""
 ENDING = """\
+[`diagnose`](../diagnose.md) adds `label_leak` and `wrong_gradient`, which only an experiment can show.
+
 One more name concerns the watcher itself. `internal_error` is a warning that a part of GradWatch has failed. It never
 stops the training.
 

@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import subprocess
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -90,7 +91,8 @@ def test_shell(code, monkeypatch, capsys):
             *settings, _, script = words
             for setting in settings:
                 monkeypatch.setenv(*setting.split("="))
-            runpy.run_path(script)
+            with pytest.raises(SystemExit, match="0") if "diagnose" in settings[0] else nullcontext():
+                runpy.run_path(script)
             assert "no faults found in 3 steps" in capsys.readouterr().err
 
 
@@ -99,3 +101,12 @@ def test_toml(code):
     Path("pyproject.toml").write_text(code)
     taken = {name for name, setting in GradWatch()._options.settings.items() if "pyproject" in setting.source}
     assert taken == set(re.findall(r"^(\w+) =", code, re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))], ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert target.exists(), file
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
