@@ -24,19 +24,11 @@ def settings_of(trainer: pl.Trainer) -> dict[str, Any]:
     return {**settings, "accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
 
 
-def diagnose_and_exit(
-    trainer: pl.Trainer,
-    model: Any,
-    train_dataloaders: Any = None,
-    val_dataloaders: Any = None,
-    datamodule: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> NoReturn:
+def diagnose_and_exit(trainer: pl.Trainer, model: Any, *args: Any, **kwargs: Any) -> NoReturn:
     """Takes the place of `trainer.fit`. The process ends here, so the script's own objects can be used."""
     own = [monitor._options for monitor in monitors_of(trainer)]
     options = {name: [entry for one in own for entry in getattr(one, name)] for name in ("ignore", "frozen")}
-    diagnosis = Diagnosis(settings_of(trainer), {**options, "strict": False}, copies_callbacks=False)
-    data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
-    findings = diagnosis.run(without_compiling(model), None, data)
+    data = dict(zip(("train_dataloaders", "val_dataloaders", "datamodule"), args, strict=False)) | kwargs
+    diagnosis = Diagnosis(settings_of(trainer), data, {**options, "strict": False})
+    findings = diagnosis.run(without_compiling(model), None)
     sys.exit(int(any(one.severity is not Severity.NOTE and one.resolved_at is None for one in findings)))

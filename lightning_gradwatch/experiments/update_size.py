@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -63,21 +63,33 @@ def run(bench: Bench, start: Start | None, planned_steps: int) -> Suspicion | st
         raise NotRun("the module steps its optimizers itself")
     recipe, rates = _Recipe(bench.few(_SAMPLES), bench.trainer.gradient_clip_val or 0), _peak_rates(bench, start)
     fit = partial(_fit, bench, start, rates)
-    first, last, steps = fit(recipe)
-    course = f"the loss of one batch goes from {format_number(first)} to {format_number(last)} in {steps} steps"
-    if first - last > _LEARNT * abs(first) * steps / max(_SHORTEST_RUN, planned_steps):
+    losses = fit(recipe, lambda losses: _is_learning(losses, _STEPS))
+    first, last = losses[0], statistics.median(losses[-3:])
+    course = f"the loss of one batch goes from {format_number(first)} to {format_number(last)} in {len(losses)} steps"
+    if _is_learning(losses, max(_SHORTEST_RUN, planned_steps)):
         return course
     graph = bench.graph(recipe.batch) if bench.run(recipe.batch).loss.isfinite() else None
     if graph and beats_chance(graph.trace, _CLEARLY_INFORMED):
         raise NotRun(f"{course}, but the model already predicts better than a constant")
     inputs = graph.inputs - graph.targets if graph else set()
+    goal = (1 - _LEARNT) * min(first, last)
     for change, advice, changed in _changes(bench, recipe, max(rates), inputs, warms_up=rates != start.rates[0]):
-        before, after, _ = fit(changed, first)
-        # A loss without a lower bound falls further at any higher rate.
-        if 0 <= after < (1 - _LEARNT) * min(first, before):
+        after = max(fit(changed, lambda losses: max(losses[-3:]) < goal)[-3:])
+        if 0 <= after < goal:  # a loss without a lower bound falls further at any higher rate
             cause = Cause("one_batch", f"{course}; {change}, it falls to {format_number(after)}", advice)
             return Suspicion(NO_SLOTS, Confidence.PROVEN, "the model does not learn even one batch", cause)
     raise NotRun(f"{course}, and no other setting does much better, so this proves nothing")
+
+
+def _is_learning(losses: list[float], steps: int) -> bool:
+    """Whether the loss has halved, or falls at a pace that suffices for so many steps.
+
+    The first third is left out of the pace, as even a broken recipe may get as far as a constant prediction.
+    """
+    skipped = len(losses) // 3
+    earlier, now = statistics.median(losses[skipped : skipped + 3]), statistics.median(losses[-3:])
+    needed = _LEARNT * abs(losses[0]) * (len(losses) - skipped) / steps
+    return now < losses[0] - abs(losses[0]) / 2 or (now < losses[0] and earlier - now > needed)
 
 
 def _peak_rates(bench: Bench, start: Start) -> list[float]:
@@ -118,10 +130,11 @@ def _changes(
 
 
 def _fit(
-    bench: Bench, start: Start, rates: list[float], recipe: _Recipe, to_beat: float = math.inf
-) -> tuple[float, float, int]:
-    """Returns the first loss, a typical one of the last few steps, and the number of steps."""
-    optimizer, losses = bench.trainer.optimizers[0], []
+    bench: Bench, start: Start, rates: list[float], recipe: _Recipe, is_done: Callable[[list[float]], bool]
+) -> list[float]:
+    """Returns the loss of each step."""
+    optimizer = bench.trainer.optimizers[0]
+    losses: list[float] = []
     start.weights.restore()
     optimizer.load_state_dict(deepcopy(start.optimizer))
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -137,9 +150,7 @@ def _fit(
         losses.append(math.inf if loss.isnan() else loss.item())
         return loss
 
-    while len(losses) < _STEPS and math.inf not in losses:
+    while len(losses) < _STEPS and math.inf not in losses and not (len(losses) > A_FEW_STEPS and is_done(losses)):
         optimizer.step(closure=closure)
-        if len(losses) > A_FEW_STEPS and min(losses[0], to_beat) - max(losses[-3:]) > _LEARNT * abs(losses[0]):
-            break
     optimizer.state.clear()
-    return losses[0], statistics.median(losses[-3:]), len(losses)
+    return losses

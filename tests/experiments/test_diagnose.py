@@ -189,3 +189,21 @@ def test_the_environment_variable(clip, code, monkeypatch):
     assert (done.returncode, "without clipping" in done.stderr) == (code, bool(code)), done.stderr
     assert "not run: `ignore` lists it" in done.stderr
     assert ("went on" in done.stdout, [path.name for path in Path().iterdir()]) == (False, ["train.py"])
+
+
+def test_the_arguments_of_a_long_run_on_many_devices():
+    options = {"devices": 2, "strategy": "ddp", "min_epochs": 500, "max_epochs": 1000, "logger": True}
+    assert diagnosed(Net, trainer_options=options)[1]["resume_mismatch"].startswith("passed")
+    assert list(Path().iterdir()) == []
+
+
+def test_a_batch_that_cannot_be_copied():
+    class WithLock(Net):
+        def training_step(self, batch):
+            return super().training_step(batch[:2])
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return [*batch, threading.Lock()]
+
+    found, lines = diagnosed(WithLock)
+    assert (found, {line[:28] for line in lines.values()}) == ([], {"not run: it raised TypeError"})
