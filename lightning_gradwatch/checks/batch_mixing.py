@@ -2,23 +2,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum
+from typing import Literal
 
 from ..analysis.batch_axis import Samples, after_reshape, follow_samples
-from ..analysis.operands import Reason
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.predictions import comparisons, has_weights, loss_operations, maker
-from ..findings import Severity
-from ..ledger.check import Check, has_backward_trace
-from ..record.arrays import NO_SLOTS
-from ..record.facts import Fact, Job
+from ..ledger.check import TraceCheck, proven
 from ..record.step import StepRecord
-from ..record.suspicion import ON_TWO_TRACES, Cause, Confidence, Suspicion
+from ..record.suspicion import ON_TWO_TRACES, Cause, Suspicion
 from ..record.trace import Op, Trace
 
+_MAY_MIX = Kind.RESHAPE | Kind.SOFTMAX | Kind.RECURRENT | Kind.ATTENTION | Kind.COMPARES
+_Slip = Literal["normalised", "sequence", "reshaped", "out_of_order"]
 
-class BatchMixing(Check):
+
+class BatchMixing(TraceCheck):
     """A slip makes one sample's output depend on the others in its batch.
 
     The axis that counts the samples is followed from the batch through the step. It is a slip if a softmax inside the
@@ -45,73 +43,13 @@ class BatchMixing(Check):
     """
 
     name = "batch_mixing"
-    severity = Severity.WARNING
-    job = Job.HEALTH
-    needs = frozenset({Fact.TRACE})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
-        if record.trace and (mixing := first_mixing(record.trace)):
-            text, advice = _reason(mixing)
-            cause = Cause(mixing.slip.value, text, advice, mixing.op.where)
-            symptom = "a sample's output depends on the other samples in its batch"
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, confirm=ON_TWO_TRACES)
-
-    def rules_out(self, record: StepRecord, kind: str) -> bool:
-        return has_backward_trace(record)
+        if record.trace and (cause := _first_mixing(record.trace)):
+            yield proven("a sample's output depends on the other samples in its batch", cause, confirm=ON_TWO_TRACES)
 
 
-def _reason(mixing: Mixing) -> Reason:
-    op = mixing.op
-    label = label_of(mixing.op)
-    axis = mixing.samples.axis
-    holds = f"a tensor of shape {list(mixing.shape)} whose axis {axis} holds the {mixing.samples.size} samples"
-    meant = "if this is meant, accept it"
-    if mixing.slip is MixingKind.NORMALISED:
-        return Reason(
-            f"{label} gets {holds}, and runs along that axis", f"pass the `dim` of the positions or classes; {meant}"
-        )
-    if mixing.slip is MixingKind.SEQUENCE:
-        layer = "the attention" if is_kind(op.name, Kind.ATTENTION) else label
-        remedy = (
-            "move time to the last axis but one"
-            if op.name.startswith("scaled")
-            else "check the layer's `batch_first`, or transpose its input"
-        )
-        return Reason(f"{layer} gets {holds}, and takes that axis for time", f"{remedy}; {meant}")
-    if mixing.slip is MixingKind.RESHAPED:
-        text = f"{label} turns {holds} into {list(op.shape)}, which puts parts of several samples into each row"
-        return Reason(
-            text, f"move the axes with `permute` or `transpose` before {label}, which keeps values in their order"
-        )
-    text = f"{label} gets predictions and targets that were flattened in different orders, so the rows do not match"
-    return Reason(
-        text, "transpose one of them, so that both have the batch axis in the same place before they are flattened"
-    )
-
-
-_MAY_MIX = Kind.RESHAPE | Kind.SOFTMAX | Kind.RECURRENT | Kind.ATTENTION | Kind.COMPARES
-
-
-class MixingKind(Enum):
-    """The values are stored in checkpoints."""
-
-    NORMALISED = "normalised"
-    SEQUENCE = "sequence"
-    RESHAPED = "reshaped"
-    OUT_OF_ORDER = "out_of_order"
-
-
-@dataclass(frozen=True, eq=False)
-class Mixing:
-    """An operation that crosses the samples of its operand."""
-
-    slip: MixingKind
-    op: Op
-    shape: tuple[int, ...]
-    samples: Samples
-
-
-def first_mixing(trace: Trace) -> Mixing | None:
+def _first_mixing(trace: Trace) -> Cause | None:
     """Means, statistics and products over the batch are left alone: they are how code mixes samples on purpose."""
     if not any(is_kind(name, _MAY_MIX) for name in {op.name for op in trace.ops}):
         return None
@@ -131,45 +69,41 @@ def first_mixing(trace: Trace) -> Mixing | None:
         op = trace.ops[index]
         if not is_kind(op.name, _MAY_MIX) or not (operands := op.operands):
             continue
-        if (samples := samples_in(operands[0])) and samples.size > 1:
-            target = samples_in(operands[1]) if len(operands) > 1 else None
-            slip = _slip(op, operands[0].shape, samples, target)
-            # Within the loss, a softmax over the batch ranks or weights the samples.
-            if slip is MixingKind.NORMALISED and index not in to_a_layer:
-                in_the_model = (
-                    op.requires_grad and index not in of_the_loss and all(op is not last for last in predictions)
-                )
-                slip = slip if in_the_model else None
-            # Rows that only seem to be samples may be the positions of one sequence, or the nodes of one graph.
-            if (
-                slip is MixingKind.SEQUENCE
-                and not is_certain
-                and (op.name.startswith("scaled") or 1 in operands[0].shape[:2] or len(operands[0].shape) < 3)
-            ):
-                slip = None
-            if slip:
-                return Mixing(slip, op, operands[0].shape, samples)
+        if not (samples := samples_in(operands[0])) or samples.size <= 1:
+            continue
+        shape = operands[0].shape
+        slip = _slip(op, shape, samples, samples_in(operands[1]) if len(operands) > 1 else None)
+        # Within the loss, a softmax over the batch ranks or weights the samples.
+        if slip == "normalised" and index not in to_a_layer:
+            is_a_prediction = any(op is last for last in predictions)
+            if not op.requires_grad or index in of_the_loss or is_a_prediction:
+                continue
+        # Rows that only seem to be samples may be the positions of one sequence, or the nodes of one graph.
+        if slip == "sequence" and not is_certain and (op.name.startswith("scaled") or 1 in shape[:2] or len(shape) < 3):
+            continue
+        if slip:
+            return Cause(slip, *_reason(slip, op, shape, samples), op.where)
     return None
 
 
-def _slip(op: Op, shape: tuple[int, ...], samples: Samples, target: Samples | None) -> MixingKind | None:
+def _slip(op: Op, shape: tuple[int, ...], samples: Samples, target: Samples | None) -> _Slip | None:
     if is_kind(op.name, Kind.RESHAPE):
-        return MixingKind.RESHAPED if _scrambles(shape, op.shape, samples) else None
+        return "reshaped" if _scrambles(shape, op.shape, samples) else None
     if is_kind(op.name, Kind.COMPARES):
         flattened = target is not None and samples.axis == target.axis == 0 and samples.size == target.size
-        return MixingKind.OUT_OF_ORDER if flattened and target and samples.step != target.step else None
+        return "out_of_order" if flattened and target and samples.step != target.step else None
     if not samples.fills_axis_of(shape):
         return None
     if is_kind(op.name, Kind.SOFTMAX):
         dim = op.argument(1, "dim")
         if dim is None:  # torch's old default
             dim = 0 if len(shape) in (0, 1, 3) else 1
-        return MixingKind.NORMALISED if isinstance(dim, int) and dim % len(shape) == samples.axis else None
+        return "normalised" if isinstance(dim, int) and dim % len(shape) == samples.axis else None
     if is_kind(op.name, Kind.RECURRENT):
         time_axis = (1 if op.args[-1] is True else 0) if len(shape) == 3 and isinstance(op.args[-1], bool) else None
     else:
         time_axis = len(shape) - 2 if op.name.startswith("scaled") else 0
-    return MixingKind.SEQUENCE if samples.axis == time_axis else None
+    return "sequence" if samples.axis == time_axis else None
 
 
 def _scrambles(before: tuple[int, ...], after: tuple[int, ...], samples: Samples) -> bool:
@@ -180,3 +114,23 @@ def _scrambles(before: tuple[int, ...], after: tuple[int, ...], samples: Samples
     edges = {math.prod(after[axis:]) for axis in range(len(after) + 1)}
     is_split_into_groups = stride in edges and stride * samples.size in edges
     return not is_split_into_groups and samples.size in after[:2]
+
+
+def _reason(slip: _Slip, op: Op, shape: tuple[int, ...], samples: Samples) -> tuple[str, str]:
+    """Return the text of the cause, and its remedy."""
+    label, meant = label_of(op), "if this is meant, accept it"
+    holds = f"a tensor of shape {list(shape)} whose axis {samples.axis} holds the {samples.size} samples"
+    if slip == "normalised":
+        text = f"{label} gets {holds}, and runs along that axis"
+        return text, f"pass the `dim` of the positions or classes; {meant}"
+    if slip == "sequence":
+        layer = "the attention" if is_kind(op.name, Kind.ATTENTION) else label
+        text = f"{layer} gets {holds}, and takes that axis for time"
+        if op.name.startswith("scaled"):
+            return text, f"move time to the last axis but one; {meant}"
+        return text, f"check the layer's `batch_first`, or transpose its input; {meant}"
+    if slip == "reshaped":
+        text = f"{label} turns {holds} into {list(op.shape)}, which puts parts of several samples into each row"
+        return text, f"move the axes with `permute` or `transpose` before {label}, which keeps values in their order"
+    text = f"{label} gets predictions and targets that were flattened in different orders, so the rows do not match"
+    return text, "transpose one of them, so that both have the batch axis in the same place before they are flattened"

@@ -12,13 +12,10 @@ from ..analysis.operands import with_reason
 from ..analysis.operations import is_elementwise, label_of
 from ..analysis.outcome import explain_no_signal
 from ..analysis.predictions import ALIKE, Spread, spreads, where_it_collapses
-from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import TraceCheck, unproven
 from ..naming import format_number, text_digest
-from ..record.arrays import NO_SLOTS
-from ..record.facts import Fact, Job
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
+from ..record.suspicion import ON_A_TRACE, Cause, Need, Observation, Request
 from ..record.trace import Op
 
 _IDENTICAL = 1e-4
@@ -27,6 +24,7 @@ _SHRUNK, _GROWN = 10.0, 1.5
 """Factors on the spread: since the first trace, and since the last."""
 _EXPLAINED = 0.3
 """If this share of the model gets no gradient, the gradient checks say why."""
+_HOLD_APART = "add something that holds samples apart: negatives, a variance term, or a predictor with a stop-gradient"
 
 
 @dataclass
@@ -39,7 +37,7 @@ class SpreadHistory:
     """The step since which the output has been collapsed."""
 
 
-class CollapsedOutput(Check):
+class CollapsedOutput(TraceCheck):
     """The output is the same for every sample, although the inputs and the targets differ.
 
     The model can then do no better than a constant. Either nothing of a sample reaches the output, as when a causal
@@ -67,10 +65,6 @@ class CollapsedOutput(Check):
     """
 
     name = "collapsed_output"
-    severity = Severity.WARNING
-    job = Job.HEALTH
-    needs = frozenset({Fact.TRACE})
-
     history_type = SpreadHistory
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
@@ -95,9 +89,7 @@ class CollapsedOutput(Check):
                 yield Request(Need.TRACE)  # the next trace measures each operation
             else:
                 symptom = "the model's output is the same for every sample"
-                yield Suspicion(
-                    NO_SLOTS, Confidence.UNPROVEN, symptom, cause, confirm=Confirm(on=Need.TRACE), since=history.since
-                )
+                yield unproven(symptom, cause, confirm=ON_A_TRACE, since=history.since)
 
     def rules_out(self, record: StepRecord, kind: str) -> bool:
         has_gradients = record.params.share(record.params.absent > 0) <= _EXPLAINED
@@ -113,9 +105,7 @@ def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op 
     text = f"what goes into {label_of(op)} differs by {format_number(spread.value)} between the samples"
     if first is not None:
         text += f", down from {format_number(first)} at the start"
-        advice = (
-            "add something that holds samples apart: negatives, a variance term, or a predictor with a stop-gradient"
-        )
+        advice = _HOLD_APART
         if spread.has_target:
             learning = np.flatnonzero(record.params.learning)
             reason = reason or settings.explain_saturation(record, learning, from_the_start=False)
@@ -129,6 +119,5 @@ def _cause(record: StepRecord, spread: Spread, first: float | None, culprit: Op 
         reason = settings.explain_large_inputs(record) if record.trace and is_elementwise(record.trace, op) else None
     else:
         text, advice = f"{text}, and always has", "check that the model is given each sample's own input"
-    return with_reason(
-        Cause("identical" if first is None else "shrunk", text, advice, op.where, may_follow=True), reason
-    )
+    cause = Cause("identical" if first is None else "shrunk", text, advice, op.where, may_follow=True)
+    return with_reason(cause, reason)

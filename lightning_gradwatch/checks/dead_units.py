@@ -9,13 +9,12 @@ from ..analysis import settings
 from ..analysis.operands import Reason, with_reason
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.paths import blocking_activation
-from ..findings import Severity
-from ..ledger.check import Check, Memory, grouped, how_to_find
+from ..ledger.check import Check, Memory, grouped, harmless, how_to_find, proven
 from ..record.arrays import Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.step import IDLE_WINDOW, IdleUnits, StepRecord
-from ..record.suspicion import Cause, Confidence, Need, Observation, Request, Suspicion, Verdict
-from ..record.trace import Op, Trace
+from ..record.suspicion import Cause, Need, Observation, Request
+from ..record.trace import Trace
 
 _WORTH_A_TRACE, _ENOUGH_AT_THE_END = 8, 10
 """Idle steps that separate dead units from a few odd batches: for a trace, and for a verdict when the fit ends."""
@@ -56,28 +55,27 @@ class DeadUnits(Check):
     """
 
     name = "dead_units"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     needs = frozenset({Fact.IDLE_UNITS})
     uses = frozenset({Fact.TRACE})
     support: ClassVar = {"Compiled": "a note"}
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
-        self._verdicts: dict[int, Verdict | None] = {}
+        self._causes: dict[int, Cause | None] = {}
+        """What a trace has shown to stop the gradient of each slot's units, if anything."""
         self._untraced: dict[int, IdleUnits] = {}
         """Full windows that no later record will hold, and that still need a trace."""
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params, trace = record.params, record.trace
-        idle, traced = {**self._untraced, **record.idle_units}, self._verdicts
+        idle, traced = {**self._untraced, **record.idle_units}, self._causes
         if not idle:
             return
         steps = np.zeros(len(params), np.int64)
         steps[list(idle)] = [units.steps for units in idle.values()]
         for slot in np.flatnonzero(steps >= _WORTH_A_TRACE).tolist():
             if trace and slot in trace.pass_of and slot not in traced:
-                traced[slot] = _verdict(trace, slot, idle[slot].share)
+                traced[slot] = _cause(trace, slot, idle[slot].share)
         unknown = (steps > 0) & ~params.mask(list(traced))
         self._untraced = {slot: idle[slot] for slot in np.flatnonzero(unknown & (steps >= IDLE_WINDOW)).tolist()}
         if not record.untraceable:
@@ -87,34 +85,29 @@ class DeadUnits(Check):
         ripe = steps >= (_ENOUGH_AT_THE_END if record.final else IDLE_WINDOW)
         ripe[[slot for slot, units in idle.items() if 1 > units.share_at_half > units.share + _STILL_FALLING]] = False
         blind = Cause("unexplained", "no trace has shown what keeps them off", how_to_find(record))
-        for verdict, slots in grouped(ripe, traced.get):
+        for cause, slots in grouped(ripe, traced.get):
             share = min(idle[slot].share for slot in slots.tolist())
             symptom = f"{share:.0%}{' or more' if len(slots) > 1 else ''} of the units of {{subject}} get no gradient"
             first = min((idle[slot] for slot in slots.tolist()), key=lambda units: units.since)
-            if verdict:
-                cause = verdict.cause
-                if cause.kind == "activation":
-                    born_dead = first.from_the_start
-                    reason = settings.explain_saturation(record, slots, from_the_start=born_dead)
-                    cause = with_reason(cause, reason or (_BORN_DEAD if born_dead else None))
-                yield Suspicion(slots, verdict.confidence, symptom, cause, since=first.since)
+            if cause and cause.kind == "activation":
+                reason = settings.explain_saturation(record, slots, from_the_start=first.from_the_start)
+                cause = with_reason(cause, reason or (_BORN_DEAD if first.from_the_start else None))
+            if cause:
+                yield proven(symptom, cause, slots, since=first.since)
             elif record.untraceable:
-                yield Suspicion(slots, Confidence.HARMLESS, symptom, blind, since=first.since)
+                yield harmless(symptom, blind, slots, since=first.since)
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         return record.params.mask(list(record.active_layers))
 
 
-def _verdict(trace: Trace, slot: int, share: float) -> Verdict | None:
+def _cause(trace: Trace, slot: int, share: float) -> Cause | None:
     backward = trace.own_pass(slot)
     op = blocking_activation(trace, backward, slot, share) if backward and slot in backward.leaves else None
-    return Verdict(Confidence.PROVEN, _cause(op)) if op else None
-
-
-def _cause(op: Op) -> Cause:
+    if op is None:
+        return None
     if is_kind(op.name, Kind.SLICE):
-        return Cause(
-            "unread", f"{label_of(op)} leaves these units unread", "use them all, or make the layer smaller", op.where
-        )
+        text = f"{label_of(op)} leaves these units unread"
+        return Cause("unread", text, "use them all, or make the layer smaller", op.where)
     text = f"{label_of(op)} has been flat for these units on every sample of these steps"
     return Cause("activation", text, _WITH_A_SLOPE, op.where, may_follow=True)

@@ -3,18 +3,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..analysis.operations import label_of
 from ..analysis.outcome import LossCall, loss_calls, rows_of
-from ..findings import Severity
-from ..ledger.check import Check, Memory
-from ..record.arrays import NO_SLOTS
-from ..record.facts import Fact, Job
+from ..ledger.check import Check, Memory, proven
+from ..record.facts import Fact
 from ..record.step import StepRecord
-from ..record.suspicion import AT_ONCE, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
+from ..record.suspicion import Cause, Confirm, Need, Observation, Request, Suspicion
 from ..record.trace import Trace
 
 _MIN_ROWS = 8
@@ -58,8 +56,6 @@ class DegenerateBatches(Check):
     """
 
     name = "degenerate_batches"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     needs = frozenset({Fact.SAMPLES})
     uses = frozenset({Fact.TRACE})
     history_type = TargetHistory
@@ -77,11 +73,10 @@ class DegenerateBatches(Check):
         if rows is not None and len(rows) >= _MIN_ROWS and (rows == rows[0]).all():
             text = f"the {len(rows)} rows are equal in every tensor of the batch and in the input of the first layer"
             cause = Cause("same_samples", text, "check that the data set's `__getitem__` uses its index")
-            yield _suspicion("all samples of a batch are the same", cause, _ON_A_FEW_BATCHES)
+            yield proven("all samples of a batch are the same", cause, confirm=_ON_A_FEW_BATCHES)
             return
-        by_line = {
-            key: calls for key, calls in loss_calls(trace).items() if calls[0].classes and calls[0].op.requires_grad
-        }
+        by_line = loss_calls(trace)
+        by_line = {key: calls for key, calls in by_line.items() if calls[0].classes and calls[0].op.requires_grad}
         yield from self._one_value(trace, [call for calls in by_line.values() for call in calls])
         size = trace.model_input.size if trace.model_input else 0
         for key, (call, *more) in by_line.items():
@@ -106,8 +101,7 @@ class DegenerateBatches(Check):
             op = from_data[0].op
             text = f"{label_of(op)} has got one and the same class in each of {history.batches} batches"
             advice = "check how the labels are read and converted, and shuffle the data if it is sorted by class"
-            suspicion = _suspicion("all targets are the same", Cause("same_targets", text, advice, op.where))
-            yield replace(suspicion, since=0)
+            yield proven("all targets are the same", Cause("same_targets", text, advice, op.where), since=0)
         elif history.batches > 0:
             yield Request(Need.AUDIT)
 
@@ -119,10 +113,8 @@ class DegenerateBatches(Check):
             return
         if len(set(sole)) > 1 and len(recent) >= _ENOUGH:
             text = f"{len(sole)} of {len(recent)} sampled batches had a single class, and not always the same one"
-            cause = Cause(
-                "sorted", text, "shuffle the training data, as with `DataLoader(shuffle=True)`", call.op.where
-            )
-            yield replace(_suspicion("each batch holds one class", cause), since=0)
+            advice = "shuffle the training data, as with `DataLoader(shuffle=True)`"
+            yield proven("each batch holds one class", Cause("sorted", text, advice, call.op.where), since=0)
         elif len(recent) < _KEPT:
             yield Request(Need.AUDIT)
 
@@ -132,8 +124,4 @@ class DegenerateBatches(Check):
         if key in self._had_ignored:
             text = f"`ignore_index` is one of the {call.classes} classes, and samples have it as their only target"
             advice = "leave `ignore_index` at -100, unless that number stands for padding or for a missing label"
-            yield _suspicion("the loss ignores a real class", Cause("ignored_class", text, advice, call.op.where))
-
-
-def _suspicion(symptom: str, cause: Cause, confirm: Confirm = AT_ONCE) -> Suspicion:
-    return Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, confirm=confirm)
+            yield proven("the loss ignores a real class", Cause("ignored_class", text, advice, call.op.where))

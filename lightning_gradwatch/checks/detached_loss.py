@@ -7,23 +7,21 @@ from ..analysis.cuts import blame
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.terms import IdleTerm, Terms
 from ..analysis.zeros import ZeroReason
-from ..findings import Severity
-from ..ledger.check import Check, has_backward_trace
+from ..ledger.check import TraceCheck
 from ..record.arrays import NO_SLOTS
-from ..record.facts import Fact, Job
 from ..record.step import StepRecord
-from ..record.suspicion import ON_TWO_TRACES, SHORT_FIT, Cause, Confidence, Confirm, Need, Suspicion
+from ..record.suspicion import ON_A_TRACE, ON_TWO_TRACES, SHORT_FIT, Cause, Confidence, Confirm, Need, Suspicion
 
 _SYMPTOM = "a term of the loss contributes no gradient"
 _CONFIRM = {
     Confidence.PROVEN: ON_TWO_TRACES,
     # Zeros that depend on the values may end once the model has learned a little.
-    Confidence.UNPROVEN: Confirm(on=Need.TRACE),
+    Confidence.UNPROVEN: ON_A_TRACE,
     Confidence.HARMLESS: Confirm(steps=SHORT_FIT - 1, on=Need.TRACE),
 }
 
 
-class DetachedLoss(Check):
+class DetachedLoss(TraceCheck):
     """A term of the loss derives from trainable parameters, but contributes no gradient.
 
     The term shows up in the logged loss, yet training is the same whatever weight it has. Either its graph is cut,
@@ -52,21 +50,14 @@ class DetachedLoss(Check):
     """
 
     name = "detached_loss"
-    severity = Severity.WARNING
-    job = Job.HEALTH
-    needs = frozenset({Fact.TRACE})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (trace := record.trace) is None:
             return
-        found = (
-            _judge(term, record.params.names) for backward in trace.passes for term in Terms(trace, backward).idle()
-        )
+        idle = (term for backward in trace.passes for term in Terms(trace, backward).idle())
+        found = (_judge(term, record.params.names) for term in idle)
         for cause, confidence in dict.fromkeys(filter(None, found)):
             yield Suspicion(NO_SLOTS, confidence, _SYMPTOM, cause, confirm=_CONFIRM[confidence])
-
-    def rules_out(self, record: StepRecord, kind: str) -> bool:
-        return has_backward_trace(record)
 
 
 def _judge(term: IdleTerm, names: Sequence[str]) -> tuple[Cause, Confidence] | None:

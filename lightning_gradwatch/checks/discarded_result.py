@@ -3,16 +3,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..analysis.operations import Kind, is_kind, label_of
-from ..findings import Severity
-from ..ledger.check import Check, Memory, has_backward_trace
-from ..record.arrays import NO_SLOTS
-from ..record.facts import Fact, Job
+from ..ledger.check import Memory, TraceCheck, has_backward_trace, proven
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
+from ..record.suspicion import Cause, Confirm, Need, Suspicion
 from ..record.trace import PARAMETER, Op, Trace, Where
 
 
-class DiscardedResult(Check):
+class DiscardedResult(TraceCheck):
     """A statement computes a tensor out of place and throws it away.
 
     `x.masked_fill(mask, 0)`, `self.activation(x)` or `loss + penalty` stands on a line of its own, as if it worked in
@@ -40,9 +37,6 @@ class DiscardedResult(Check):
     """
 
     name = "discarded_result"
-    severity = Severity.WARNING
-    job = Job.HEALTH
-    needs = frozenset({Fact.TRACE})
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
@@ -56,7 +50,7 @@ class DiscardedResult(Check):
         for where, op in found.items():
             self._runs_within_epochs[where] = self._runs_within_epochs.get(where, False) or not record.starts_epoch
             symptom = "a statement computes a tensor and throws it away"
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, _cause(where, op), confirm=Confirm(2, on=Need.TRACE))
+            yield proven(symptom, _cause(where, op), confirm=Confirm(2, on=Need.TRACE))
 
     def rules_out(self, record: StepRecord, kind: str) -> bool:
         """Only a trace across an epoch boundary shows a statement that runs between epochs."""
@@ -92,12 +86,10 @@ def discarded_results(trace: Trace) -> Iterator[tuple[Where, Op, list[int]]]:
         computed = [at for at in range(start, index + 1) if ops[at].where.location]
         # A module without a graph may be run for what its hooks collect.
         may_collect = calls_a_module and not op.requires_grad and len(computed) > 1
-        if has_effect.isdisjoint(computed) and not may_collect and not _acts(op):
-            yield (
-                statement,
-                op,
-                [ops[at].slot for step in computed for at in ops[step].inputs if ops[at].name == PARAMETER],
-            )
+        is_called_for_its_effect = op.name == "grad" or is_kind(op.name, Kind.RANDOM)
+        if has_effect.isdisjoint(computed) and not may_collect and not is_called_for_its_effect:
+            slots = [ops[at].slot for step in computed for at in ops[step].inputs if ops[at].name == PARAMETER]
+            yield statement, op, slots
 
 
 def _start_of(ops: list[Op], last: int, statement: Where) -> int:
@@ -110,8 +102,3 @@ def _start_of(ops: list[Op], last: int, statement: Where) -> int:
         if there and there != place and (is_direct or (there.path, there.function) == (place.path, place.function)):
             return index + 1
     return 0
-
-
-def _acts(op: Op) -> bool:
-    """Whether it is called for something other than its result."""
-    return op.name == "grad" or is_kind(op.name, Kind.RANDOM)

@@ -12,14 +12,13 @@ from ..analysis.known_good import too_small
 from ..analysis.operands import Reason, explain_large_gradient
 from ..analysis.operations import Kind, is_kind, is_loss
 from ..analysis.paths import Change, biggest_change
-from ..findings import Severity
-from ..ledger.check import Check, Memory, how_to_find, with_hint
+from ..ledger.check import Check, Memory, how_to_find, proven, with_hint
 from ..naming import format_number, owner
 from ..record.arrays import Ints, Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.stats import rms
 from ..record.step import GROWTH, IDLE_WINDOW, SPIKE, NormSpike, OptimizerSummary, StepRecord
-from ..record.suspicion import Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
+from ..record.suspicion import Cause, Confirm, Need, Observation, Request, Suspicion
 
 _WAIT_FOR_THE_LINE = Confirm(times=4, on=Need.TRACE, or_at_end=True)
 """An explosion is reported without its line if this many traces have not shown it."""
@@ -91,8 +90,6 @@ class ExplodingGrad(Check):
     """
 
     name = "exploding_grad"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     uses = frozenset({Fact.TRACE})
     runs_on_nonfinite_weights = True
 
@@ -117,9 +114,8 @@ class ExplodingGrad(Check):
             elif explosion := unreported.get(key) or _new_explosion(record, optimizer):
                 unreported[key] = explosion
                 suspicion = _suspicion(record, optimizer, explosion)
-                if self._needs_a_trace(record, optimizer, explosion, suspicion.cause):
-                    suspicion = replace(suspicion, confirm=_WAIT_FOR_THE_LINE)
-                yield suspicion
+                waits = self._needs_a_trace(record, optimizer, explosion, suspicion.cause)
+                yield replace(suspicion, confirm=_WAIT_FOR_THE_LINE) if waits else suspicion
 
     def interrupt(self, record: StepRecord) -> Iterator[Observation]:
         """An explosion that ends in a NaN cannot wait for its trace, as the finding on the NaN points to it."""
@@ -153,10 +149,8 @@ class ExplodingGrad(Check):
     ) -> bool:
         # The first trace of a norm that builds up tells a steep operation from the settings. A spike has to come back.
         is_explained = record.trace and explosion.course != "sudden" and cause.behind and not _falls_for_ever(record)
-        is_too_late = (
-            record.final or optimizer.weights_nonfinite or record.step - explosion.first_step > _TRACED_AFTER_THE_START
-        )
-        if cause.where.location or is_explained or is_too_late or record.untraceable:
+        is_too_late = record.final or record.step - explosion.first_step > _TRACED_AFTER_THE_START
+        if cause.where.location or is_explained or is_too_late or optimizer.weights_nonfinite or record.untraceable:
             self._wants_line.discard(optimizer.key)
         else:
             self._wants_line.add(optimizer.key)
@@ -193,8 +187,7 @@ def _new_explosion(record: StepRecord, optimizer: OptimizerSummary) -> Explosion
 
 def _suspicion(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion) -> Suspicion:
     symptom = f"the gradient norm {explosion.symptom} in {{subject}}"
-    cause = _cause(record, optimizer, explosion, _steepest(record, optimizer, explosion, orders=2))
-    return Suspicion(_slots(record, explosion), Confidence.PROVEN, symptom, cause, since=explosion.since)
+    return proven(symptom, _cause(record, optimizer, explosion), _slots(record, explosion), since=explosion.since)
 
 
 def _falls_for_ever(record: StepRecord) -> bool:
@@ -252,8 +245,9 @@ def _steepest(record: StepRecord, optimizer: OptimizerSummary, explosion: Explos
     return change if change and change.orders >= orders else None
 
 
-def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion, change: Change | None) -> Cause:
+def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion) -> Cause:
     course, start = explosion.course, explosion.start
+    change = _steepest(record, optimizer, explosion, orders=2)
     op, steep = explain_large_gradient(record.trace, change) if record.trace and change else (None, None)
     by_layers = op is None or is_kind(op.name, Kind.LAYER) or is_loss(op)
     reason = None
@@ -268,9 +262,8 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary, explosion: Explosion
     if reason:
         return Cause("surge", "", reason.help, may_follow=may_follow, behind=reason.text)
     if op and steep:
-        return Cause(
-            "surge", f"{steep.text}; the first layer that it reaches is {start}", steep.help, op.where, may_follow
-        )
+        text = f"{steep.text}; the first layer that it reaches is {start}"
+        return Cause("surge", text, steep.help, op.where, may_follow)
     if course == "from the start":
         return Cause("surge", f"it is that large already at {start}", how_to_find(record))
     text = f"it comes at once, with the batch of step {explosion.since}, and is large already at {start}"

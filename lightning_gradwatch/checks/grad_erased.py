@@ -7,9 +7,9 @@ import numpy as np
 
 from ..analysis.operations import is_logging
 from ..findings import Severity
-from ..ledger.check import Check, Memory, grouped, with_hint
+from ..ledger.check import Check, Memory, grouped, proven, with_hint
 from ..record.arrays import NO_SLOTS, Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.step import StepRecord
 from ..record.suspicion import ON_TWO_TRACES, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 from ..record.trace import GRADIENT, NOWHERE, Source, Trace, Where
@@ -19,6 +19,7 @@ _PROOF = 3
 _LONGEST_WINDOW = 8
 """The most batches of a hand-written accumulation that are followed."""
 _SYMPTOM = "the gradient of {subject} is erased before it is used"
+_SWAPPED = "{its|their} optimizer steps after a loss that reaches none of its parameters, and misses the one that does"
 
 
 class GradErased(Check):
@@ -46,7 +47,6 @@ class GradErased(Check):
 
     name = "grad_erased"
     severity = Severity.ERROR
-    job = Job.HEALTH
     needs = frozenset({Fact.GRAD_EVENTS})
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
 
@@ -63,13 +63,8 @@ class GradErased(Check):
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
         params, events = record.params, record.events
-        dropped = (
-            params.dropped
-            & params.learning
-            & (params.absent > 0)
-            & ~params.updated_externally
-            & ~params.must_not_change
-        )
+        excused = params.updated_externally | params.must_not_change
+        dropped = params.dropped & params.learning & (params.absent > 0) & ~excused
         if record.trace:
             for slot in np.flatnonzero(dropped | (events.discarded if events else False)).tolist():
                 clears = (clear for clear in record.trace.clears.get(slot, []) if clear.unused)
@@ -99,15 +94,8 @@ class GradErased(Check):
             advice = "clear gradients before `backward` or after `step`; to freeze a layer, use `requires_grad_(False)`"
             text = "it is cleared after `backward` and before the optimizer's step"
             cause = Cause("dropped", text, with_hint(advice, record), where)
-            suspicion = Suspicion(
-                slots,
-                Confidence.PROVEN,
-                _SYMPTOM,
-                cause,
-                confirm=Confirm(times=_PROOF),
-                lasted=params.absent[slots],
-                since=int(params.absent_since[slots].min()),
-            )
+            lasted, since = params.absent[slots], int(params.absent_since[slots].min())
+            suspicion = proven(_SYMPTOM, cause, slots, confirm=Confirm(times=_PROOF), lasted=lasted, since=since)
             if whole[slots].all() or where.via == "zero_grad":
                 yield suspicion
             elif not where.location:
@@ -156,11 +144,8 @@ def _swapped(record: StepRecord, trace: Trace) -> Iterator[Suspicion]:
             reached = [slot for slot in slots if any(slot in other.leaves for other in trace.passes)]
             swapped += reached if own.leaves.keys().isdisjoint(slots) else []
     if swapped:
-        text = (
-            "{its|their} optimizer steps after a loss that reaches none of its parameters, and misses the one that does"
-        )
-        cause = Cause("swapped", text, "step each optimizer after its own loss: they may be swapped")
-        yield Suspicion(np.array(swapped), Confidence.PROVEN, _SYMPTOM, cause, confirm=ON_TWO_TRACES)
+        cause = Cause("swapped", _SWAPPED, "step each optimizer after its own loss: they may be swapped")
+        yield proven(_SYMPTOM, cause, np.array(swapped), confirm=ON_TWO_TRACES)
 
 
 def uses_gradients(trace: Trace) -> bool:

@@ -3,17 +3,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import Check, proven
 from ..naming import count, format_number
-from ..record.arrays import NO_SLOTS
 from ..record.facts import Fact, Job
 from ..record.setup import Schedule, SchedulerState
 from ..record.step import StepRecord
-from ..record.suspicion import SHORT_FIT, Cause, Confidence, Suspicion
+from ..record.suspicion import SHORT_FIT, Cause, Suspicion
 
 _FAR_TOO_LONG = 5
 """A schedule this many times as long as the recipe was sized in other units."""
@@ -86,7 +84,6 @@ class LrSchedule(Check):
     """
 
     name = "lr_schedule"
-    severity = Severity.WARNING
     job = Job.CHANGE
     needs = frozenset({Fact.SCHEDULE})
 
@@ -97,30 +94,16 @@ class LrSchedule(Check):
             return
         for number, scheduler in enumerate(schedule.schedulers):
             start, point = (scheduler.position, schedule.epoch or 0), (scheduler.position, scheduler.rate)
-            seen = self.memory.history.setdefault(
-                f"{number} {scheduler.name}", SchedulerHistory(record.step, start, [point])
-            )
+            unseen = SchedulerHistory(record.step, start, [point])
+            seen = self.memory.history.setdefault(f"{number} {scheduler.name}", unseen)
             _update(seen, scheduler, record.step)
-            for judge in (
-                _drives_another,
-                _never_stepped,
-                _overridden,
-                _fed_a_constant,
-                _wrong_direction,
-                _wrong_length,
-                _ends_in_warm_up,
-                _spent_early,
-            ):
-                if found := judge(record, schedule, scheduler, seen):
-                    symptom, cause, since = found
-                    yield Suspicion(NO_SLOTS, Confidence.PROVEN, f"{scheduler.name} {symptom}", cause, since=since)
-                    break
+            found = _drives_another(schedule, scheduler, seen) or _never_stepped(record, scheduler, seen)
+            found = found or _overridden(record, scheduler, seen) or _misled_by_its_metric(scheduler, seen)
+            if found := found or _misfit(record, scheduler, seen):
+                yield replace(found, symptom=f"{scheduler.name} {found.symptom}")
 
     def rules_out(self, record: StepRecord, kind: str) -> bool:
         return record.schedule is not None and not record.final
-
-
-Judgement = tuple[str, Cause, int | None] | None
 
 
 def _update(seen: SchedulerHistory, scheduler: SchedulerState, step: int) -> None:
@@ -142,26 +125,21 @@ def _update(seen: SchedulerHistory, scheduler: SchedulerState, step: int) -> Non
         seen.spent = None
 
 
-def _drives_another(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
+def _drives_another(schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory) -> Suspicion | None:
     if scheduler.is_duplicate:
         text = "two schedulers of this kind were built for the same optimizer, and another optimizer has none"
-        return "drives the wrong optimizer", Cause("duplicate", text, f"give each its own optimizer; {_MEANT}"), None
+        return proven("drives the wrong optimizer", Cause("duplicate", text, f"give each its own optimizer; {_MEANT}"))
     # In a plain loop, one that stands still may be left over from an earlier run.
     if not scheduler.drives_another or (schedule.epoch is None and len(seen.points) < 2):
         return None
     text = "it was built for an optimizer that has been replaced, and the new optimizer has no scheduler"
-    return (
-        "drives an optimizer that is not in use",
-        Cause("another", text, f"build the scheduler anew for the new optimizer; {_MEANT}"),
-        None,
-    )
+    advice = f"build the scheduler anew for the new optimizer; {_MEANT}"
+    return proven("drives an optimizer that is not in use", Cause("another", text, advice))
 
 
-def _never_stepped(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
+def _never_stepped(record: StepRecord, scheduler: SchedulerState, seen: SchedulerHistory) -> Suspicion | None:
+    schedule = record.schedule
+    assert schedule
     position, first_epoch = seen.start
     if scheduler.interval or len(seen.points) > 1 or position > 0:
         return None
@@ -171,87 +149,79 @@ def _never_stepped(
         sized_in_steps = record.final and steps >= _REAL_RUN - 1 and scheduler.rate < scheduler.base_rate / 2
     if steps < SHORT_FIT or not (sized_in_steps or epochs >= (1 if record.final else _EPOCHS_UNSTEPPED)):
         return None
-    text = (
-        f"its `step` has not been called in {count(steps, 'step')}, "
-        f"so the learning rate stays at {format_number(scheduler.rate)}"
-    )
+    rate = format_number(scheduler.rate)
+    text = f"its `step` has not been called in {count(steps, 'step')}, so the learning rate stays at {rate}"
     if schedule.epoch is None:
         advice = f"call its `step()` after the optimizer's; {_MEANT}"
     elif record.automatic:
         advice = "return it from `configure_optimizers`, so that the Trainer steps it"
     else:
         advice = "call `self.lr_schedulers().step()`: under manual optimisation the Trainer does not"
-    return "is never stepped", Cause("never_stepped", text, advice), seen.first_step
+    return proven("is never stepped", Cause("never_stepped", text, advice), since=seen.first_step)
 
 
-def _overridden(record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory) -> Judgement:
+def _overridden(record: StepRecord, scheduler: SchedulerState, seen: SchedulerHistory) -> Suspicion | None:
     """A warm-up that is written over a scheduler changes the rate as it goes. A rate that is held does not."""
     position, _, since = seen.overridden or (math.inf, 0, 0)
     if scheduler.position - position < 1 or record.step - since < SHORT_FIT:
         return None
-    text = (
-        f"it has set the learning rate to {format_number(scheduler.own_rate)}, "
-        f"and other code overwrites that with {format_number(scheduler.rate)} before each update"
-    )
+    own, held = format_number(scheduler.own_rate), format_number(scheduler.rate)
+    text = f"it has set the learning rate to {own}, and other code overwrites that with {held} before each update"
     advice = "stop writing to `param_groups` once your warm-up is over, or remove the scheduler"
-    return "is overridden", Cause("overridden", text, advice), since
+    return proven("is overridden", Cause("overridden", text, advice), since=since)
 
 
-def _fed_a_constant(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
-    """A plateau scheduler keeps only the best value of its metric, which then is a placeholder or was never set."""
-    if seen.had_a_metric or scheduler.best is None or not scheduler.rate < (seen.first_rate or 0):
-        return None
-    text = (
-        f"it has cut the learning rate to {format_number(scheduler.rate)} for a plateau, "
-        f"but the best value that its metric has ever had is {format_number(scheduler.best)}"
-    )
-    return "never gets a real metric", Cause("no_metric", text, "check the value that is passed to its `step`"), None
-
-
-def _wrong_direction(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
+def _misled_by_its_metric(scheduler: SchedulerState, seen: SchedulerHistory) -> Suspicion | None:
     """Only a metric's name says which way is better, so this waits until the scheduler has cut the rate."""
+    if not scheduler.rate < (seen.first_rate or 0):
+        return None
+    # A plateau scheduler keeps only the best value of its metric, which then is a placeholder or was never set.
+    if scheduler.best is not None and not seen.had_a_metric:
+        text = f"it has cut the learning rate to {format_number(scheduler.rate)} for a plateau, "
+        text += f"but the best value that its metric has ever had is {format_number(scheduler.best)}"
+        advice = "check the value that is passed to its `step`"
+        return proven("never gets a real metric", Cause("no_metric", text, advice))
     words = {word.lower() for word in _WORD.findall(scheduler.monitor)}
     better = "min" if words & _LOWER_IS_BETTER else "max" if words & _HIGHER_IS_BETTER else scheduler.mode
-    if better == scheduler.mode or words & {"neg", "negative"} or not scheduler.rate < (seen.first_rate or 0):
+    if better == scheduler.mode or words & {"neg", "negative"}:
         return None
     symptom = f'has `mode="{scheduler.mode}"`, but {scheduler.monitor} should {"fall" if better == "min" else "rise"}'
     text = "it cuts the learning rate while the model improves"
-    return symptom, Cause("direction", text, f'pass `mode="{better}"`; {_MEANT}'), None
+    return proven(symptom, Cause("direction", text, f'pass `mode="{better}"`; {_MEANT}'))
 
 
-def _wrong_length(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
+def _misfit(record: StepRecord, scheduler: SchedulerState, seen: SchedulerHistory) -> Suspicion | None:
+    schedule, age = record.schedule, record.step - seen.first_step
+    assert schedule
+    if cause := _wrong_length(schedule, scheduler, age) or _ends_in_warm_up(schedule, scheduler, seen, record.final):
+        return proven(_MISFIT, cause, since=seen.first_step)
+    cause = _spent_early(schedule, scheduler, seen, record.step)
+    return proven(_MISFIT, cause, since=seen.spent) if cause else None
+
+
+def _wrong_length(schedule: Schedule, scheduler: SchedulerState, age: int) -> Cause | None:
     length, planned = scheduler.length, _planned(schedule, scheduler)
     if length is None or planned is None or schedule.steps is None:
         return None
     sized = f"its `{scheduler.length_name}` is {length:,}"
     if scheduler.interval == "step" and length <= (schedule.epochs or 0) and scheduler.position > 2 * length:
         text = f"{sized}, which counts epochs, and it is stepped on every step, so the rate swings up and down"
-        return _MISFIT, Cause("too_short", text, 'set `"interval": "epoch"`, or size it in steps'), seen.first_step
+        return Cause("too_short", text, 'set `"interval": "epoch"`, or size it in steps')
     if scheduler.interval == "epoch" and length < scheduler.position <= planned - length / 2:
         text = f"{sized}, which is shorter than the run's {planned:,} epochs, so the rate falls and then climbs again"
-        advice = f"set `{scheduler.length_name}` to `max_epochs`; {_MEANT}"
-        return _MISFIT, Cause("too_short", text, advice), seen.first_step
+        return Cause("too_short", text, f"set `{scheduler.length_name}` to `max_epochs`; {_MEANT}")
     is_trial = schedule.is_cut_short and length != schedule.limited_steps
-    if length < _FAR_TOO_LONG * planned or is_trial or record.step - seen.first_step < SHORT_FIT - 2:
+    if length < _FAR_TOO_LONG * planned or is_trial or age < SHORT_FIT - 2:
         return None
     text = f"{sized}, and the whole run steps it only {count(planned, 'time')}"
     if scheduler.interval == "epoch" and length >= schedule.steps / (schedule.epochs or 1):
-        return _MISFIT, Cause("too_long", f"{text}, once per epoch", _PER_STEP), seen.first_step
+        return Cause("too_long", f"{text}, once per epoch", _PER_STEP)
     if scheduler.interval == "step" and (scheduler.length_name == "total_steps" or planned >= _REAL_RUN):
-        advice = f"size it with `self.trainer.estimated_stepping_batches`; {_MEANT}"
-        return _MISFIT, Cause("too_long", text, advice), seen.first_step
+        return Cause("too_long", text, f"size it with `self.trainer.estimated_stepping_batches`; {_MEANT}")
     return None
 
 
-def _ends_in_warm_up(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
+def _ends_in_warm_up(schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory, ends: bool) -> Cause | None:
     points, planned = seen.points, _planned(schedule, scheduler)
     if planned is None or schedule.is_cut_short or (schedule.steps or 0) < _REAL_RUN or len(points) < 2:
         return None
@@ -260,38 +230,30 @@ def _ends_in_warm_up(
         return None
     if scheduler.interval == "epoch" and len(slopes) == 2 and math.isclose(*slopes, rel_tol=_SAME_RATE):
         needed = scheduler.position + (scheduler.base_rate - scheduler.rate) / slopes[-1]
-        text = (
-            f"it is stepped once per epoch, so its warm-up would take {needed:,.0f} epochs, and the run has {planned:,}"
-        )
+        warm_up = f"its warm-up would take {needed:,.0f} epochs"
+        text = f"it is stepped once per epoch, so {warm_up}, and the run has {planned:,}"
         if needed > 2 * planned:
-            return _MISFIT, Cause("too_long", text, f"{_PER_STEP}; {_MEANT}"), seen.first_step
-    if not record.final or scheduler.position < planned - 1:
+            return Cause("too_long", text, f"{_PER_STEP}; {_MEANT}")
+    if not ends or scheduler.position < planned - 1:
         return None
-    text = (
-        "the run has ended inside the warm-up, "
-        f"at a learning rate of {format_number(scheduler.rate)} of {format_number(scheduler.base_rate)}"
-    )
+    rate, base_rate = format_number(scheduler.rate), format_number(scheduler.base_rate)
+    text = f"the run has ended inside the warm-up, at a learning rate of {rate} of {base_rate}"
     advice = _PER_STEP if scheduler.interval == "epoch" else "shorten the warm-up, which counts optimizer steps"
-    return _MISFIT, Cause("too_long", text, f"{advice}; {_MEANT}"), seen.first_step
+    return Cause("too_long", text, f"{advice}; {_MEANT}")
 
 
-def _spent_early(
-    record: StepRecord, schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory
-) -> Judgement:
+def _spent_early(schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory, step: int) -> Cause | None:
     since = seen.spent
-    every_step = scheduler.interval == "step" or (not scheduler.interval and scheduler.position > record.step / 2)
+    every_step = scheduler.interval == "step" or (not scheduler.interval and scheduler.position > step / 2)
     if since is None or not every_step or schedule.steps is None or schedule.is_cut_short:
         return None
     # A cycle passes through such a rate, and then climbs again.
-    if since > _EARLY * schedule.steps or record.step - since < SHORT_FIT or scheduler.rate > seen.points[0][1]:
+    if since > _EARLY * schedule.steps or step - since < SHORT_FIT or scheduler.rate > seen.points[0][1]:
         return None
-    text = (
-        f"it is stepped on every step, and by step {since} of {schedule.steps:,} "
-        f"had cut the learning rate from {format_number(scheduler.base_rate)} to nearly 0"
-    )
+    fall = f"from {format_number(scheduler.base_rate)} to nearly 0"
+    text = f"it is stepped on every step, and by step {since} of {schedule.steps:,} had cut the learning rate {fall}"
     remedy = 'set `"interval": "epoch"`' if scheduler.interval else "step it once per epoch"
-    advice = f"if its settings count epochs, {remedy}"
-    return _MISFIT, Cause("spent", text, advice), since
+    return Cause("spent", text, f"if its settings count epochs, {remedy}")
 
 
 def _planned(schedule: Schedule, scheduler: SchedulerState) -> int | None:

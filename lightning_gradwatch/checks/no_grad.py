@@ -12,22 +12,18 @@ from ..analysis.cuts import NoGradReason, explainer
 from ..analysis.known_good import are_copies
 from ..analysis.libraries import for_library_users
 from ..findings import Severity
-from ..ledger.check import Check, Memory, grouped, with_hint
-from ..ledger.streaks import Judge, Streaks, Verdicts, located, proof_after
+from ..ledger.check import EXCUSED, Check, Memory, Verdict, grouped, proven, with_hint
+from ..ledger.streaks import Judge, Verdicts, absences, located, proof_after
 from ..record.arrays import Ints, Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.step import ALWAYS_HINT, StepRecord
-from ..record.suspicion import A_FEW_STEPS, EXCUSED, Cause, Confidence, Confirm, Need, Observation, Suspicion, Verdict
+from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Confirm, Need, Observation, Suspicion
 from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {gets|get} no gradient"
 _IDLE = Confirm(times=3, on=Need.AUDIT)
 """A GAN's optimizer may step once or twice with its parameters toggled off."""
-_BY_HAND = Cause(
-    "by_hand",
-    "the code takes gradients itself and writes to {subject}, as a line search does",
-    "nothing to do if that is meant",
-)
+_PARTLY_TRACED = "; the line is unknown, as part of the step cannot be traced (TorchScript, `vmap` or a thread)"
 _COPY = Cause(
     "copy",
     "{subject} {runs|run} without a graph and {mirrors|mirror} parameters that are trained, as a target network does",
@@ -65,7 +61,6 @@ class NoGrad(Check):
 
     name = "no_grad"
     severity = Severity.ERROR
-    job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES, Fact.DDP_REDUCTION})
     support: ClassVar = {**dict.fromkeys(("Compiled", "FSDP", "DTensor"), "yes, late"), "ZeRO 1-3": "as `zero_grad`"}
 
@@ -85,20 +80,16 @@ class NoGrad(Check):
         excused = params.dropped | params.updated_externally | params.must_not_change | self.memory.settled
         # `zero_grad(set_to_none=False)` leaves zeros where there would be None.
         chosen = params.learning & (params.absent > 0) & (params.is_none | params.had_nonzero) & ~excused
-        due = params.absent >= params.unusual_gap
 
         def blind(slot: int) -> Verdict:
             text = "`backward` does not reach {subject}: {it is|they are} not called, or cut from the graph"
             advice = with_hint(f"connect {{it|them}} to the loss, {causes.OR_FREEZE}", record)
             if record.trace and not record.trace.complete:
-                advice += (
-                    "; the line is unknown, as part of the step cannot be traced (TorchScript, `vmap` or a thread)"
-                )
-            cause = Cause("unreached", text, advice)
+                advice += _PARTLY_TRACED
             confidence = Confidence.HARMLESS if params.had_nonzero[slot] else Confidence.UNPROVEN
-            return Verdict(confidence, cause) if params.is_none[slot] else EXCUSED
+            return Verdict(confidence, Cause("unreached", text, advice)) if params.is_none[slot] else EXCUSED
 
-        streaks = Streaks(chosen, began=params.absent_since, lasted=params.absent, due=due)
+        streaks = absences(params, chosen)
         if record.trace and chosen.any():
             self._verdicts.update(record, streaks, chosen, self._judge(record, chosen, record.trace))
         for seen in self._verdicts.observations(record, streaks, blind):
@@ -115,17 +106,16 @@ class NoGrad(Check):
             return
         params = record.params
         slots = np.flatnonzero(params.learning if params.learning.any() else params.exists & params.optimized)
-        hint = record.untraceable or ALWAYS_HINT
         cause = Cause("no_graph", "the loss has no graph", "compute it from the model's output with torch operations")
         if not params.learning.any():
             cause = Cause("no_graph", "no optimized parameter requires a gradient", "unfreeze what should learn")
         elif record.trace is None:
-            cause = replace(cause, help=f"{cause.help}; {hint}")
+            cause = replace(cause, help=f"{cause.help}; {record.untraceable or ALWAYS_HINT}")
         else:
             found = filter(None, map(explainer(record.trace), slots.tolist()))
             cuts = Counter(causes.explain_missing(missing) for missing in found if missing.gap is NoGradReason.CUT)
             cause = cuts.most_common(1)[0][0] if cuts else cause
-        yield Suspicion(slots, Confidence.PROVEN, "the loss has no graph, so " + _SYMPTOM, cause)
+        yield proven("the loss has no graph, so " + _SYMPTOM, cause, slots)
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
@@ -144,12 +134,12 @@ class NoGrad(Check):
         def judge(slot: int) -> Verdict | None:
             if (missing := found[slot]) is None:
                 return None
-            if not params.is_none[slot] and (
-                missing.gap is NoGradReason.WITHHELD or (missing.op and missing.op.in_custom_function)
-            ):
+            is_reached = missing.gap is NoGradReason.WITHHELD or (missing.op and missing.op.in_custom_function)
+            if is_reached and not params.is_none[slot]:
                 return EXCUSED  # the graph does reach it, so the zeros are real
             if self.memory.column("updated_by_hand", False)[slot] and missing.gap is not NoGradReason.CUT:
-                return Verdict(Confidence.HARMLESS, _BY_HAND)
+                text = "the code takes gradients itself and writes to {subject}, as a line search does"
+                return Verdict(Confidence.HARMLESS, Cause("by_hand", text, "nothing to do if that is meant"))
             if self.memory.column("is_copy", False)[slot]:
                 return Verdict(Confidence.HARMLESS, _COPY)
             cause, had = causes.explain_missing(missing), bool(params.had_nonzero[slot])
@@ -158,21 +148,18 @@ class NoGrad(Check):
             if had and missing.gap is not NoGradReason.NO_BACKWARD:
                 text = "{subject} {has|have} had gradients, but {takes|take} no part in the loss at present"
                 return Verdict(Confidence.HARMLESS, Cause("resting", text, "nothing to do if that is meant to be"))
-            return (
-                Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
-                if missing.gap is NoGradReason.DEAD_END
-                else Verdict(Confidence.UNPROVEN, cause)
-            )
+            if missing.gap is NoGradReason.DEAD_END:
+                return Verdict(Confidence.PROVEN, cause, A_FEW_STEPS)
+            return Verdict(Confidence.UNPROVEN, cause)
 
         return judge
 
     def _fatal(self, record: StepRecord, unused: Mask) -> Iterator[Suspicion]:
         explain = explainer(record.trace) if record.trace else lambda slot: None
         unknown = Cause("unreached", "`backward` did not reach {subject} on this step", "use {it|them} on every step")
-        for cause, slots in grouped(
-            unused, lambda s: causes.explain_missing(found) if (found := explain(s)) else unknown
-        ):
-            suspicion = Suspicion(slots, Confidence.PROVEN, _SYMPTOM + ", which DDP waits for", cause)
+        groups = grouped(unused, lambda slot: causes.explain_missing(found) if (found := explain(slot)) else unknown)
+        for cause, slots in groups:
+            suspicion = proven(_SYMPTOM + ", which DDP waits for", cause, slots)
             for part in for_library_users(record, suspicion, crashes=True):
                 advice = f"{part.cause.help}; if skipping is intended, use `DDPStrategy(find_unused_parameters=True)`"
                 yield replace(part, cause=replace(part.cause, help=advice))
@@ -182,20 +169,9 @@ class NoGrad(Check):
         for optimizer in record.optimizers:
             if not optimizer.idle or not len(slots := optimizer.slots[~params.must_not_change[optimizer.slots]]):
                 continue
-            cause = Cause(
-                "idle_optimizer",
-                f"{optimizer.name} steps, but every parameter that it holds has `requires_grad=False`",
-                "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`",
-            )
+            text = f"{optimizer.name} steps, but every parameter that it holds has `requires_grad=False`"
+            advice = "unfreeze them or skip the step; follow each `toggle_optimizer` with `untoggle_optimizer`"
             wasted = record.events is not None and record.events.empty_backward
             confidence = Confidence.PROVEN if wasted else Confidence.UNPROVEN
-            since = record.step + 1 - optimizer.idle
-            yield Suspicion(
-                slots,
-                confidence,
-                _SYMPTOM,
-                cause,
-                confirm=_IDLE,
-                lasted=np.full(len(slots), optimizer.idle),
-                since=since,
-            )
+            suspicion = Suspicion(slots, confidence, _SYMPTOM, Cause("idle_optimizer", text, advice), confirm=_IDLE)
+            yield replace(suspicion, lasted=np.full(len(slots), optimizer.idle), since=record.step + 1 - optimizer.idle)

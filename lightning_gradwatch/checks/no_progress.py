@@ -3,7 +3,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,9 @@ import numpy as np
 from ..analysis import settings
 from ..analysis.operations import label_of
 from ..analysis.outcome import NO_REASON, LossCall, Score, explain_no_signal, loss_calls, score
-from ..findings import Severity
-from ..ledger.check import Check, Memory
+from ..ledger.check import Check, Memory, proven
 from ..naming import format_number
-from ..record.arrays import NO_SLOTS
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.step import StepRecord
 from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Need, Observation, Request, Suspicion
 
@@ -80,8 +78,6 @@ class NoProgress(Check):
     """
 
     name = "no_progress"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     needs = frozenset({Fact.SAMPLES})
     uses = frozenset({Fact.TRACE, Fact.SCHEDULE})
     history_type = CallHistory
@@ -110,10 +106,10 @@ class NoProgress(Check):
             if record.final:
                 wait = patience * (1 if stalled.history.best < _GOOD else _WAIT_AT_THE_END)
             if lasted >= wait and is_warm and self._is_fault(record, stalled):
-                yield _suspicion(record, stalled, Confidence.PROVEN)
+                yield _suspicion(record, stalled)
                 return
             if lasted >= (patience // 2 if record.final else wait):
-                yield _suspicion(record, stalled, Confidence.HARMLESS)
+                yield replace(_suspicion(record, stalled), confidence=Confidence.HARMLESS)
 
     def rules_out(self, record: StepRecord, kind: str) -> bool:
         return self._judged > 0 and (record.sampled is not None or record.final)
@@ -149,10 +145,8 @@ class NoProgress(Check):
         if stalled.call.classes > 2:
             return fell_back or all_stalled
         has_other_terms = record.terms is None or len(record.terms.values) > self._judged
-        is_far_worse = (
-            all_stalled and not stalled.is_falling and stalled.score.loss > _FAR_WORSE * stalled.score.constant
-        )
-        return not has_other_terms and (fell_back or is_far_worse)
+        is_far_worse = not stalled.is_falling and stalled.score.loss > _FAR_WORSE * stalled.score.constant
+        return not has_other_terms and (fell_back or (all_stalled and is_far_worse))
 
 
 def _is_at_chance(found: Score, slack: int = 1) -> bool:
@@ -161,19 +155,16 @@ def _is_at_chance(found: Score, slack: int = 1) -> bool:
     return bool(found.loss >= share * found.constant and like_shuffled)
 
 
-def _suspicion(record: StepRecord, stalled: _Stalled, confidence: Confidence) -> Suspicion:
+def _suspicion(record: StepRecord, stalled: _Stalled) -> Suspicion:
     call, found, history, since, _ = stalled
     loss, constant, shuffled = map(format_number, found[:3])
     symptom = "the predictions are no better than a constant"
-    text = (
-        f"{'' if call.classes else 'the squared error at '}{label_of(call.op)} is {loss} on recent batches, "
-        f"against {constant} for the best constant and {shuffled} with the samples shuffled"
-    )
+    text = f"{'' if call.classes else 'the squared error at '}{label_of(call.op)} is {loss} on recent batches, "
+    text += f"against {constant} for the best constant and {shuffled} with the samples shuffled"
     seen, advice = explain_no_signal(record)
     if history.best < _GOOD:
         seen = "" if (seen, advice) == NO_REASON else seen
         symptom = "the predictions have fallen back to no better than a constant"
         text += f"; at step {history.best_at} it was {history.best:.0%} of the constant's"
         advice = f"look at what changed just before step {since}: the data, the learning rate or a term of the loss"
-    cause = Cause("at_chance", text, advice, call.op.where, behind=seen)
-    return Suspicion(NO_SLOTS, confidence, symptom, cause, since=since)
+    return proven(symptom, Cause("at_chance", text, advice, call.op.where, behind=seen), since=since)

@@ -10,16 +10,17 @@ from ..analysis.nonfinite import Origin, Stage, first_nonfinite
 from ..analysis.operands import Reason, is_overflow, of_nonfinite, with_reason
 from ..analysis.operations import label_of
 from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import Check, harmless, proven
 from ..naming import format_number, listing, owner
-from ..record.arrays import NO_SLOTS, Mask
-from ..record.facts import Fact, Job
+from ..record.arrays import Mask
+from ..record.facts import Fact
 from ..record.params import Params
 from ..record.step import ALWAYS_HINT, MAX_DROPPED, BatchFacts, NonFinite, Outcome, StepRecord
-from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Need, Observation, Request, Suspicion
+from ..record.suspicion import A_FEW_STEPS, Cause, Need, Observation, Request, Suspicion
 from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {has|have} a NaN or infinite gradient"
+_RESET = "reset {it|them}, and keep the bad batch out; `skip_nonfinite=True` restores buffers of up to 65,536 values"
 _ZERO_IN_FLOAT16 = 3e-8
 """A smaller number rounds to zero in float16."""
 _TRACED_AFTER_A_SKIP = 20
@@ -59,7 +60,6 @@ class NonFiniteGrad(Check):
 
     name = "nonfinite_grad"
     severity = Severity.ERROR
-    job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES, Fact.NONFINITE_CAUSE, Fact.BUFFERS})
     runs_on_nonfinite_weights = True
     can_be_accepted = False
@@ -93,7 +93,7 @@ class NonFiniteGrad(Check):
             yield Request(Need.TRACE)
         if event.outcome is Outcome.CLEANED:
             cause = Cause("cleaned", "the values were replaced before the update", "nothing to do if that is rare")
-            yield Suspicion(slots, Confidence.HARMLESS, _SYMPTOM, cause)
+            yield harmless(_SYMPTOM, cause, slots)
         elif event.outcome is Outcome.SKIPPED and (collapsed or event.skipped >= _MAX_SKIPS):
             origin = first_nonfinite(record.trace, slots.tolist()) if record.trace else None
             text = f"the gradient scaler has skipped {event.skipped} steps in a row, at a scale of {event.scale:g}"
@@ -102,22 +102,20 @@ class NonFiniteGrad(Check):
                 cause = Cause("skipped", f"{text}; it starts in {label_of(origin.op)}", advice, origin.op.where)
             else:
                 cause = Cause("skipped", text, f"{advice}; {ALWAYS_HINT}")
-            yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause, since=record.step + 1 - event.skipped)
+            yield proven(_SYMPTOM, cause, slots, since=record.step + 1 - event.skipped)
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask | bool:
         if kind == "buffers":
             return record.spoiled_buffers == {}
         finite = record.params.nothing()
         for optimizer in record.optimizers:
-            finite[optimizer.slots] = (
-                kind in ("skipped", "gradient") and not optimizer.skipped and not optimizer.weights_nonfinite
-            )
-        return finite
+            finite[optimizer.slots] = not optimizer.skipped and not optimizer.weights_nonfinite
+        return finite & (kind in ("skipped", "gradient"))
 
     def _of_the_gradient(self, record: StepRecord, event: NonFinite) -> Iterator[Suspicion]:
         cause = _cause(record, event)
         cause = replace(cause, text=cause.text + _in_the_run(event.batch))
-        suspicion = Suspicion(np.flatnonzero(event.params), Confidence.PROVEN, _SYMPTOM, cause)
+        suspicion = proven(_SYMPTOM, cause, np.flatnonzero(event.params))
         # The weights survive a skip, so a NaN that returns soon gets its line without any step running twice.
         self._has_a_line |= bool(cause.where.location)
         wants_line = event.outcome is Outcome.DROPPED and not self._has_a_line and not record.untraceable
@@ -140,12 +138,8 @@ def _spoiled(buffers: Mapping[str, bool]) -> Suspicion:
     text = "a forward pass wrote them, which a skipped or dropped update does not undo"
     if is_statistic := any(buffers.values()):
         text += "; running statistics never recover, so every prediction in eval mode is lost"
-    advice = (
-        "reset {it|them}, and keep the bad batch out; `skip_nonfinite=True` restores buffers of up to 65,536 values"
-    )
-    severity = None if is_statistic else Severity.WARNING
-    cause = Cause("buffers", text, advice)
-    return Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, cause, names=tuple(buffers), severity=severity)
+    cause = Cause("buffers", text, _RESET)
+    return proven(symptom, cause, names=tuple(buffers), severity=None if is_statistic else Severity.WARNING)
 
 
 def _in_the_run(batch: BatchFacts | None) -> str:
@@ -182,13 +176,12 @@ def _bad_weights(record: StepRecord, weights: Mask, writer: str) -> Suspicion:
     elif (params.eps[slots] == 0).any():
         text, advice = f"{text}; the optimizer's `eps` is 0", "set `eps` above 0"
     elif reason := _divergence(record, weights):
-        text = f"{text}; {reason.text}"
-        advice = reason.help
+        text, advice = f"{text}; {reason.text}", reason.help
         may_follow = True
     else:
         advice = f"check the optimizer's settings, and any code that writes to {{subject}}; {ALWAYS_HINT} of a write"
     cause = Cause("weights", text, advice, may_follow=may_follow)
-    return Suspicion(slots, Confidence.PROVEN, "{subject} {holds|hold} NaN or infinite weights", cause)
+    return proven("{subject} {holds|hold} NaN or infinite weights", cause, slots)
 
 
 def _divergence(record: StepRecord, chosen: Mask) -> Reason | None:
@@ -206,9 +199,8 @@ def _cause(record: StepRecord, event: NonFinite) -> Cause:
         hint = event.untraced_because or 'the trace did not show it; `GradWatch(explain="always")` may give the line'
         layers = _layers_hit(record.params, event.params)
         if event.batch and event.batch.bad_field:
-            return Cause(
-                "gradient", f"the data is not finite{layers}", f"clean the data, or mask it before use; {hint}"
-            )
+            advice = f"clean the data, or mask it before use; {hint}"
+            return Cause("gradient", f"the data is not finite{layers}", advice)
         maker = "this batch, or the update before it," if event.is_late else "this batch"
         cause = Cause("gradient", f"{maker} made a value that is not finite{layers}", hint)
         return replace(with_reason(cause, diverged), may_follow=True) if diverged else cause
@@ -219,42 +211,34 @@ def _cause(record: StepRecord, event: NonFinite) -> Cause:
     # An operation may leave its domain on a step that happens to follow a hard batch.
     if diverged and (overflows or settings.updates_are_large(record.params, np.flatnonzero(event.params))):
         return replace(with_reason(cause, diverged), may_follow=True)
-    rewritten = (one for one in record.optimizers if one.steps and settings.updates_are_large(record.params, one.slots))
-    if overflows and (optimizer := next(rewritten, None)):
-        return replace(with_reason(cause, settings.explain_growth(record, optimizer)), may_follow=True)
-    if overflows:
-        first_steps = [optimizer for optimizer in record.optimizers if optimizer.steps < A_FEW_STEPS]
-        start = next(
-            filter(None, (settings.explain_initial_scale(record, optimizer) for optimizer in first_steps)), None
-        )
-        return replace(with_reason(cause, start), may_follow=True)
-    return cause
+    return replace(with_reason(cause, _behind_an_overflow(record)), may_follow=True) if overflows else cause
+
+
+def _behind_an_overflow(record: StepRecord) -> Reason | None:
+    for optimizer in record.optimizers:
+        if optimizer.steps and settings.updates_are_large(record.params, optimizer.slots):
+            return settings.explain_growth(record, optimizer)
+    starts = (settings.explain_initial_scale(record, one) for one in record.optimizers if one.steps < A_FEW_STEPS)
+    return next(filter(None, starts), None)
 
 
 def _of_origin(trace: Trace, origin: Origin, names: Sequence[str]) -> Cause:
     label, value = label_of(origin.op), "NaN" if origin.nan else "an infinity"
     if origin.stage is Stage.UNSEEN:
         place = origin.op.where.user_location or origin.op.where.location
-        text = (
-            f"{value} is first seen at {label}{f' ({place.short})' if place else ''}, after code that cannot be traced"
-        )
+        line = f" ({place.short})" if place else ""
+        text = f"{value} is first seen at {label}{line}, after code that cannot be traced"
         return Cause("gradient", text, "look just before it, in TorchScript, `vmap`, a thread or a dispatch mode")
-    text, advice = {
-        Stage.HOOK: (
-            f"the gradient of the result of {label} turns into {value} on arrival, in a hook or an overflowing sum",
-            "check any `register_hook` on that result",
-        ),
-        Stage.INPUT: (f"the data that goes into {label} holds {value}", "clean the data, or mask it before it is used"),
-        Stage.INPUT_OR_FORWARD: (
-            f"{label} gives {value} in the forward pass, or is handed data that holds one",
-            "check that data with `torch.isfinite`",
-        ),
-        Stage.FORWARD: (f"{label} gives {value} in the forward pass", f"look at what goes into {label}"),
-        Stage.BACKWARD: (
-            f"the derivative of {label} gives {value}, although its result is finite",
-            f"look at what goes into {label}",
-        ),
-    }[origin.stage]
+    text, advice = f"{label} gives {value} in the forward pass", f"look at what goes into {label}"
+    if origin.stage is Stage.HOOK:
+        text = f"the gradient of the result of {label} turns into {value} on arrival, in a hook or an overflowing sum"
+        advice = "check any `register_hook` on that result"
+    elif origin.stage is Stage.INPUT:
+        text, advice = f"the data that goes into {label} holds {value}", "clean the data, or mask it before it is used"
+    elif origin.stage is Stage.INPUT_OR_FORWARD:
+        text, advice = f"{text}, or is handed data that holds one", "check that data with `torch.isfinite`"
+    elif origin.stage is Stage.BACKWARD:
+        text = f"the derivative of {label} gives {value}, although its result is finite"
     operand = of_nonfinite(trace, origin, names) if origin.stage in (Stage.FORWARD, Stage.BACKWARD) else None
     if operand:
         text, advice = f"{text}: {operand.text}", operand.help

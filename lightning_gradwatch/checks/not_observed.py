@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..findings import Severity
-from ..ledger.check import Check, Memory
+from ..ledger.check import Check, Memory, harmless
 from ..naming import listing
-from ..record.arrays import NO_SLOTS
 from ..record.facts import Fact, Hidden
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.suspicion import Cause, Suspicion
 
 NOTHING_CHECKED = "nothing was checked"
 _SYMPTOM = "some checks cannot see this setup"
@@ -18,11 +17,6 @@ _WITHOUT = {
     Fact.OUTSIDE_WRITES: "writes are seen only in `frozen` parameters",
     Fact.TRACE: "validation is not traced and findings may have no line",
 }
-_BY_HAND = Cause(
-    "by_hand",
-    "{subject} {gets|get} gradients and {changes|change}, but not through a `torch.optim.Optimizer` step",
-    "nothing to do if your code or a library makes the update; the gradient checks skip {it|them}",
-)
 
 
 class NotObserved(Check):
@@ -66,25 +60,20 @@ class NotObserved(Check):
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         params = record.params
         for hidden in record.hidden:
-            cause = Cause(hidden.kind, self._consequences(hidden), hidden.help)
-            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, _SYMPTOM, cause)
-        if record.events and len(
-            slots := np.flatnonzero(params.updated_externally & record.events.received & (params.steps == 0))
-        ):
-            yield Suspicion(
-                slots,
-                Confidence.HARMLESS,
-                "{subject} {is|are} updated without an optimizer, and so not checked",
-                _BY_HAND,
-            )
-        if (
-            record.final
-            and not (params.updated_externally | (params.last_step >= 0) | (params.unstepped_since >= 0)).any()
-        ):
-            text = "no optimizer step and no gradient was seen in this fit"
-            cause = Cause("no_step", text, "return the loss from `training_step`, or call `backward` and `step`")
-            if record.batches <= 1 or not params.learning.any():  # otherwise it is `not_updated`
-                yield Suspicion(NO_SLOTS, Confidence.HARMLESS, NOTHING_CHECKED, cause)
+            yield harmless(_SYMPTOM, Cause(hidden.kind, self._consequences(hidden), hidden.help))
+        unstepped = params.updated_externally & (params.steps == 0)
+        if record.events and len(slots := np.flatnonzero(unstepped & record.events.received)):
+            text = "{subject} {gets|get} gradients and {changes|change}, but not through a `torch.optim.Optimizer` step"
+            advice = "nothing to do if your code or a library makes the update; the gradient checks skip {it|them}"
+            symptom = "{subject} {is|are} updated without an optimizer, and so not checked"
+            yield harmless(symptom, Cause("by_hand", text, advice), slots)
+        if not record.final or (params.updated_externally | (params.last_step >= 0)).any():
+            return
+        # A longer fit with something to train is for `not_updated`.
+        if (params.unstepped_since < 0).all() and (record.batches <= 1 or not params.learning.any()):
+            advice = "return the loss from `training_step`, or call `backward` and `step`"
+            cause = Cause("no_step", "no optimizer step and no gradient was seen in this fit", advice)
+            yield harmless(NOTHING_CHECKED, cause)
 
     def _consequences(self, hidden: Hidden) -> str:
         if Fact.GRADIENTS in hidden.facts:

@@ -6,23 +6,14 @@ import numpy as np
 
 from ..analysis.known_good import are_copies
 from ..findings import Severity
-from ..ledger.check import Check, grouped
+from ..ledger.check import Check, grouped, harmless, proven
 from ..record.arrays import Mask
 from ..record.facts import Fact, Job
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
+from ..record.suspicion import Cause, Confirm, Need, Suspicion
 
 _SYMPTOM = "{subject} {gets|get} gradients but {is|are} in no optimizer"
-_LEFT_OUT = Cause(
-    "left_out",
-    "the optimizer was built without {subject}, for example while {it was|they were} frozen",
-    "pass {it|them} to the optimizer or `add_param_group`, or call `requires_grad_(False)` on {it|them}",
-)
-_COPY = Cause(
-    "copy",
-    "{subject} {mirrors|mirror} parameters that are trained, as a target network does",
-    "call `requires_grad_(False)` on {it|them} to save the work of the backward pass",
-)
+_ADD_OR_FREEZE = "pass {it|them} to the optimizer or `add_param_group`, or call `requires_grad_(False)` on {it|them}"
 _AUDITS, _AUDITS_IF_MANUAL = 2, 5
 """This many audits are proof.
 
@@ -75,12 +66,14 @@ class NotOptimized(Check):
             if where:
                 text = "a new tensor was registered as {subject} after the optimizer was built"
                 advice = "change the values in place, or give the new tensor to the optimizer with `add_param_group`"
-                confidence, cause = Confidence.PROVEN, Cause("replaced", text, advice, where)
+                yield proven(_SYMPTOM, Cause("replaced", text, advice, where), slots, confirm=confirm)
             elif copy:
-                confidence, cause = Confidence.HARMLESS, _COPY
+                text = "{subject} {mirrors|mirror} parameters that are trained, as a target network does"
+                advice = "call `requires_grad_(False)` on {it|them} to save the work of the backward pass"
+                yield harmless(_SYMPTOM, Cause("copy", text, advice), slots, confirm=confirm)
             else:
-                confidence, cause = Confidence.PROVEN, _LEFT_OUT
-            yield Suspicion(slots, confidence, _SYMPTOM, cause, confirm=confirm)
+                text = "the optimizer was built without {subject}, for example while {it was|they were} frozen"
+                yield proven(_SYMPTOM, Cause("left_out", text, _ADD_OR_FREEZE), slots, confirm=confirm)
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params

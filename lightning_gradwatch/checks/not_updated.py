@@ -6,7 +6,7 @@ import numpy as np
 
 from ..analysis.known_good import biases_of, too_small
 from ..findings import Severity
-from ..ledger.check import Check, grouped
+from ..ledger.check import Check, grouped, proven, unproven
 from ..naming import count, format_number
 from ..record.arrays import Mask
 from ..record.facts import Fact, Job
@@ -25,11 +25,6 @@ _NO_UPDATE = 1e-12
 _FALLEN = 100
 """A learning rate this many times below its highest is what has stopped the updates."""
 _NEVER_STEPPED = Cause("never_stepped", "{its|their} optimizer has never stepped", "call `step()` on that optimizer")
-_UNEXPLAINED = Cause(
-    "unexplained",
-    "the optimizer steps, and leaves the values bit for bit the same",
-    "look at the gradient that the optimizer gets after any clipping, and at its own `step`",
-)
 _MOST = 0.5
 _CLEARLY, _ORDERS_FADED = 10.0, 2
 """A weight should move if the update is this many times its spacing, and its gradient has not faded by these orders."""
@@ -158,7 +153,9 @@ def _stuck(record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Suspicion]
     has_faded = params.log10_rms < params.best - _ORDERS_FADED
     should_move = ~params.has_moved | ((update > _CLEARLY * spacing) & ~has_faded)
     if len(slots := np.flatnonzero(chosen & still & ~rounds_away & should_move)):
-        yield Suspicion(slots, Confidence.UNPROVEN, _SYMPTOM, _UNEXPLAINED, confirm=confirm)
+        text = "the optimizer steps, and leaves the values bit for bit the same"
+        advice = "look at the gradient that the optimizer gets after any clipping, and at its own `step`"
+        yield unproven(_SYMPTOM, Cause("unexplained", text, advice), slots, confirm=confirm)
     never = still & ~params.has_moved
     for dtype, slots in grouped(chosen & rounds_away & (never | (changes.still > _MOST)), params.dtypes.__getitem__):
         shares = np.where(never, 1, np.nan_to_num(changes.still))[slots]
@@ -169,9 +166,9 @@ def _stuck(record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Suspicion]
         cause, symptom = Cause("rounding", text, advice), _SYMPTOM if never[slots].all() else _HARDLY
         # Rare rows and optimizers that carry the rounding error over also leave values as they are, for a while.
         if never[slots].any():
-            yield Suspicion(slots, Confidence.PROVEN, symptom, cause, confirm=confirm)
+            yield proven(symptom, cause, slots, confirm=confirm)
         elif share > _MOST:
-            yield Suspicion(slots, Confidence.UNPROVEN, symptom, cause, confirm=confirm, severity=Severity.WARNING)
+            yield unproven(symptom, cause, slots, confirm=confirm, severity=Severity.WARNING)
 
 
 def _stalled(record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Suspicion]:
@@ -183,21 +180,17 @@ def _stalled(record: StepRecord, chosen: Mask, still: Mask) -> Iterator[Suspicio
         all_rest = (still[slots] | (params.update_rms[slots] < _NO_UPDATE)).all()
         if not all_rest or not len(slots := slots[still[slots] & params.has_moved[slots]]):
             continue
-        rate, highest, size = (
-            params.lr[slots].max(),
-            params.highest_lr[slots].max(),
-            10 ** params.log10_rms[slots].max(),
-        )
+        rate, highest = params.lr[slots].max(), params.highest_lr[slots].max()
         losses = f"from {format_number(loss.first)} to {format_number(loss.latest)}"
         text = f"every update rounds to zero, and the loss has only gone {losses}"
         if rate * _FALLEN < highest:
             text += f": the learning rate has fallen from {format_number(highest)} to {format_number(rate)}"
-            advice = (
-                _CHECK_THE_SCHEDULE if params.scheduled[slots].any() else "check the code that sets the learning rate"
-            )
+            is_scheduled = params.scheduled[slots].any()
+            advice = _CHECK_THE_SCHEDULE if is_scheduled else "check the code that sets the learning rate"
             cause = Cause("stalled", text, advice)
         else:
+            size = 10 ** params.log10_rms[slots].max()
             text += f", at a learning rate of {format_number(rate)} and gradients of RMS {format_number(size)} or less"
             cause = Cause("stalled", text, "raise the learning rate", may_follow=True)
         confirm = Confirm(times=2 if record.final else _PROOF, on=Need.AUDIT)
-        yield Suspicion(slots, Confidence.PROVEN, _STALLED, cause, confirm=confirm, severity=Severity.WARNING)
+        yield proven(_STALLED, cause, slots, confirm=confirm, severity=Severity.WARNING)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import ClassVar
 
 from ..findings import Severity
-from ..ledger.check import Check, Memory, grouped
+from ..ledger.check import Check, Memory, grouped, proven
 from ..record.arrays import Mask
 from ..record.facts import Fact, Job
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.suspicion import Cause, Suspicion
 from ..record.trace import Where
 
 _UNREDUCED = Cause(
@@ -98,7 +98,7 @@ class RankMismatch(Check):
         fails = record.fatal_unused is not None
         for found, slots in grouped(mismatch.weights, cause):
             found = replace(found, may_follow=fails)
-            yield Suspicion(slots, Confidence.PROVEN, "{subject} {differs|differ} between ranks", found)
+            yield proven("{subject} {differs|differ} between ranks", found, slots)
         agreed_at[~mismatch.weights & ~mismatch.gradients & params.had_nonzero] = record.step
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:

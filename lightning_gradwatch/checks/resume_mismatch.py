@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import Check, proven
 from ..naming import format_number, listing
-from ..record.arrays import NO_SLOTS
 from ..record.facts import Fact, Job
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.suspicion import Cause, Suspicion
 
 _NOT_AS_SAVED = "{subject} {is|are} not as the checkpoint had {it|them}"
 _MEANT = "if this is meant, make the change in `on_load_checkpoint`"
+_SAVE = "return the scheduler from `configure_optimizers`, so that it is saved, or compute the rate from `global_step`"
 
 
 class ResumeMismatch(Check):
@@ -42,7 +41,6 @@ class ResumeMismatch(Check):
     """
 
     name = "resume_mismatch"
-    severity = Severity.WARNING
     job = Job.CHANGE
     needs = frozenset({Fact.RESUME})
     uses = frozenset({Fact.TRACE})
@@ -56,44 +54,28 @@ class ResumeMismatch(Check):
             advice = f"skip that write in `on_fit_start` or `on_train_start` when `trainer.ckpt_path` is set; {_MEANT}"
             yield _about(record, found.saved, Cause("overwritten", text, advice))
         if found.unsaved:
-            text = (
-                "the checkpoint does not hold {it|them}, "
-                "and {it has|they have} other values than in the run that was saved"
-            )
+            text = "the checkpoint does not hold {it|them}, "
+            text += "and {it has|they have} other values than in the run that was saved"
             advice = "save {it|them} too, as a parameter or a persistent buffer, or make {it|them} from a fixed seed"
             if set(found.unsaved) & set(record.params.names):
                 advice = "check the keys of the checkpoint's `state_dict`: with `strict_loading` off, missing ones pass"
             yield _about(record, found.unsaved, Cause("unsaved", text, advice))
-        change = (
-            f"the learning rate was saved as {format_number(found.rate[0])} and is {format_number(found.rate[1])}"
-            if found.rate
-            else ""
-        )
+        rates = [format_number(rate) for rate in found.rate or ()]
+        change = f"the learning rate was saved as {rates[0]} and is {rates[1]}" if rates else ""
         if found.lost_state:
             text = f"the checkpoint held the moments of {listing(found.lost_state)}, and the optimizer in use has none"
             advice = f"do not build the optimizer again after the checkpoint has been restored; {_MEANT}"
-            yield Suspicion(
-                NO_SLOTS,
-                Confidence.PROVEN,
-                "the optimizer has lost its state in the resume",
-                Cause("state", text, advice, behind=change),
-            )
+            yield proven("the optimizer has lost its state in the resume", Cause("state", text, advice, behind=change))
         elif found.schedule_restarted:
-            advice = (
-                "return the scheduler from `configure_optimizers`, "
-                "so that it is saved, or compute the rate from `global_step`"
-            )
-            cause = Cause("restarted", f"{change}, as it was when the first run began", advice)
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, "the schedule has started again after the resume", cause)
+            cause = Cause("restarted", f"{change}, as it was when the first run began", _SAVE)
+            yield proven("the schedule has started again after the resume", cause)
         elif change:
-            cause = Cause(
-                "rate", change, f"leave the restored learning rate alone when `trainer.ckpt_path` is set; {_MEANT}"
-            )
-            yield Suspicion(NO_SLOTS, Confidence.PROVEN, "the learning rate has changed in the resume", cause)
+            advice = f"leave the restored learning rate alone when `trainer.ckpt_path` is set; {_MEANT}"
+            yield proven("the learning rate has changed in the resume", Cause("rate", change, advice))
 
 
 def _about(record: StepRecord, names: tuple[str, ...], cause: Cause) -> Suspicion:
     """Parameters go by their slots, so that the finding names their modules."""
     params = record.params
     slots = np.flatnonzero(np.isin(params.names, names) & ~params.is_buffer)
-    return Suspicion(slots, Confidence.PROVEN, _NOT_AS_SAVED, cause, names=() if len(slots) else names)
+    return proven(_NOT_AS_SAVED, cause, slots, names=() if len(slots) else names)

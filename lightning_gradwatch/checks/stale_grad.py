@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import Check, proven
 from ..record.arrays import Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.step import StepRecord
-from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
+from ..record.suspicion import Cause, Confirm, Need, Suspicion
 
 _SYMPTOM = "the gradient of {subject} piles up"
 _PILED = Cause(
@@ -54,18 +54,15 @@ class StaleGrad(Check):
 
     name = "stale_grad"
     severity = Severity.ERROR
-    job = Job.HEALTH
     needs = frozenset({Fact.GRAD_EVENTS})
 
     def inspect(self, record: StepRecord) -> Iterator[Suspicion]:
         if (events := record.events) is None:
             return
-        for cause, stale in (
-            (_IN_CLOSURE if events.stale_in_closure else _PILED, events.stale),
-            (_LEFTOVER, events.leftover & ~events.stale),
-        ):
+        piled = _IN_CLOSURE if events.stale_in_closure else _PILED
+        for cause, stale in ((piled, events.stale), (_LEFTOVER, events.leftover & ~events.stale)):
             if len(slots := np.flatnonzero(stale & record.params.learning)):
-                yield Suspicion(slots, Confidence.PROVEN, _SYMPTOM, cause, confirm=Confirm(times=2, on=Need.AUDIT))
+                yield proven(_SYMPTOM, cause, slots, confirm=Confirm(times=2, on=Need.AUDIT))
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         events = record.events

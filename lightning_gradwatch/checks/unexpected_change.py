@@ -8,12 +8,12 @@ import numpy as np
 
 from ..analysis.operations import label_of
 from ..findings import Severity
-from ..ledger.check import Check, Memory, grouped, with_hint
+from ..ledger.check import EXCUSED, Check, Memory, Verdict, grouped, harmless, proven, with_hint
 from ..naming import owner
 from ..record.arrays import Mask
 from ..record.facts import Fact, Job
 from ..record.step import ALWAYS_HINT, StepRecord, WeightChanges
-from ..record.suspicion import EXCUSED, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion, Verdict
+from ..record.suspicion import ON_A_TRACE, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 from ..record.trace import NOWHERE, Source, Where, Write
 
 _FROZEN = "{subject} {is|are} frozen but {changes|change}"
@@ -25,6 +25,14 @@ _STATISTICS = Cause(
 )
 _DROPPED_STEPS = 3
 """Separates gradients that are zeroed in order to freeze a parameter from one skipped batch."""
+_MAX_UNTRACED = 6
+"""A write that so many traces have missed is out of their sight."""
+_HABIT = 3
+"""Writes that separate something that the loop does again and again from a one-off, such as loading weights."""
+_MUCH_OF_THE_WEIGHT, _MANY_UPDATES = 0.3, 10
+"""A write that is larger than both is no constraint, which only trims what an update has done."""
+_SYMPTOM = "{subject} {is|are} changed outside the optimizer's step"
+_KEEP_IT = "write to a copy instead; if the change is meant, register a buffer in place of a parameter"
 
 
 class UnexpectedChange(Check):
@@ -65,34 +73,34 @@ class UnexpectedChange(Check):
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
-        self._outside_writes = OutsideWrites(memory)
+        self._verdicts: dict[int, Verdict] = {}
+        """The verdict of the latest trace that showed a write to each slot."""
 
     def inspect(self, record: StepRecord) -> Iterator[Observation]:
         yield from self._stepped_twice(record)
         if record.changes:
             yield from self._moved_by_a_step(record, record.changes)
             yield from self._statistics(record, record.changes)
-        yield from self._outside_writes.inspect(record)
+        yield from self._outside_writes(record)
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         if record.events and kind == "twice":
             # A second step that comes after the batch can fall outside an audit, so a finding stays open.
             return record.events.used & ~record.events.twice & ~self.memory.settled
         if record.changes and kind == "momentum":
-            return record.changes.stepped & (
-                ~record.changes.moved | (record.params.trainable & (record.params.absent == 0))
-            )
+            is_fed = record.params.trainable & (record.params.absent == 0)
+            return record.changes.stepped & (~record.changes.moved | is_fed)
         return record.params.nothing()
 
     def _stepped_twice(self, record: StepRecord) -> Iterator[Suspicion]:
         if record.listed_twice:
             cause = Cause("listed_twice", "the optimizer's list holds {it|them} twice", "pass each parameter once")
-            yield Suspicion(np.array(record.listed_twice, np.int64), Confidence.PROVEN, _TWICE, cause)
+            yield proven(_TWICE, cause, np.array(record.listed_twice, np.int64))
         if record.events and len(slots := np.flatnonzero(record.events.twice)):
             text = "two optimizers hold {it|them}, or one steps twice, with no new backward pass in between"
             advice = "give each parameter to one optimizer, and step it once"
             cause = Cause("twice", text, advice, record.events.twice_at)
-            yield Suspicion(slots, Confidence.PROVEN, _TWICE, cause, confirm=Confirm(times=2, on=Need.AUDIT))
+            yield proven(_TWICE, cause, slots, confirm=Confirm(times=2, on=Need.AUDIT))
 
     def _moved_by_a_step(self, record: StepRecord, changes: WeightChanges) -> Iterator[Observation]:
         params, trace = record.params, record.trace
@@ -101,15 +109,9 @@ class UnexpectedChange(Check):
         if changes.shares_with:
             slot, other = next(iter(changes.shares_with.items()))
             text = f"{params.names[slot]} shares its storage with {params.names[other]}, which the optimizer updates"
-            cause = Cause(
-                "shared", text, "copy with `.clone()` or `copy.deepcopy`", params.replaced_at.get(slot, NOWHERE)
-            )
-            yield Suspicion(
-                np.array(list(changes.shares_with)),
-                Confidence.PROVEN,
-                "{subject} {moves|move} with other parameters",
-                cause,
-            )
+            where = params.replaced_at.get(slot, NOWHERE)
+            cause = Cause("shared", text, "copy with `.clone()` or `copy.deepcopy`", where)
+            yield proven("{subject} {moves|move} with other parameters", cause, np.array(list(changes.shares_with)))
         moved = changes.stepped & changes.moved & ~params.mask(list(changes.shares_with))
         zeroed = params.dropped & ~params.is_none & (params.absent > 0)
         silenced = moved & zeroed & (params.absent >= _DROPPED_STEPS)
@@ -125,16 +127,12 @@ class UnexpectedChange(Check):
             advice = "set `.grad = None`, as `zero_grad()` does by default, or take {it|them} out of the optimizer"
             symptom = "{subject} {moves|move} without a gradient" if silenced[slots].any() else _FROZEN
             cause = Cause("momentum", text, with_hint(advice, record), where)
-            yield Suspicion(slots, Confidence.PROVEN, symptom, cause, confirm=Confirm(on=Need.TRACE))
-        forbidden = params.must_not_change & (
-            (moved & ~moved_by_momentum) | (changes.moved_while_frozen & ~changes.stepped)
-        )
-        if forbidden.any():
+            yield proven(symptom, cause, slots, confirm=ON_A_TRACE)
+        trained = (moved & ~moved_by_momentum) | (changes.moved_while_frozen & ~changes.stepped)
+        if len(slots := np.flatnonzero(params.must_not_change & trained)):
             text = "{subject} {is|are} listed in `frozen`, but the optimizer updates {it|them}"
             cause = Cause("trained", text, "call `requires_grad_(False)` on {it|them}")
-            yield Suspicion(
-                np.flatnonzero(forbidden), Confidence.PROVEN, "{subject} must not change but {does|do}", cause
-            )
+            yield proven("{subject} must not change but {does|do}", cause, slots)
 
     def _statistics(self, record: StepRecord, changes: WeightChanges) -> Iterator[Suspicion]:
         params = record.params
@@ -146,33 +144,14 @@ class UnexpectedChange(Check):
         moving = params.mask([slot for slot in written if owner(params.names[slot]) in running])
         symptom = "the running statistics of a frozen layer change: {subject}"
         if len(slots := np.flatnonzero(moving & params.must_not_change)):
-            yield Suspicion(slots, Confidence.PROVEN, symptom, _STATISTICS)
-        unlisted = [
-            s for s in np.flatnonzero(moving & ~params.must_not_change) if owner(params.names[s]) not in learning
-        ]
-        if unlisted:
-            yield Suspicion(np.array(unlisted), Confidence.HARMLESS, symptom, _STATISTICS)
+            yield proven(symptom, _STATISTICS, slots)
+        unlisted = np.flatnonzero(moving & ~params.must_not_change)
+        if frozen := [slot for slot in unlisted if owner(params.names[slot]) not in learning]:
+            yield harmless(symptom, _STATISTICS, np.array(frozen))
 
-
-_MAX_UNTRACED = 6
-"""A write that so many traces have missed is out of their sight."""
-_HABIT = 3
-"""Writes that separate something that the loop does again and again from a one-off, such as loading weights."""
-_MUCH_OF_THE_WEIGHT, _MANY_UPDATES = 0.3, 10
-"""A write that is larger than both is no constraint, which only trims what an update has done."""
-_SYMPTOM = "{subject} {is|are} changed outside the optimizer's step"
-_KEEP_IT = "write to a copy instead; if the change is meant, register a buffer in place of a parameter"
-
-
-class OutsideWrites:
-    """Counts the writes to each tensor, and keeps the verdict of the latest trace that showed one."""
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
-        self._verdicts: dict[int, Verdict] = {}
-
-    def inspect(self, record: StepRecord) -> Iterator[Observation]:
-        memory = self._memory
+    def _outside_writes(self, record: StepRecord) -> Iterator[Observation]:
+        """Count the writes to each tensor outside its optimizer's step, and judge them."""
+        memory = self.memory
         params, changes, dismissed = record.params, record.changes, memory.dismissed
         written = changes.written.copy() if changes else params.nothing()
         if record.touched is not None:  # a version counter also moves when the values do not
@@ -197,24 +176,22 @@ class OutsideWrites:
         first[written & (writes == 0)] = record.step
         last[written] = record.step
         writes[written] += 1
-        for (verdict, gap, is_final), slots in grouped(
-            written, lambda slot: self._assess(record, slot, int(gaps[slot]))
-        ):
+        groups = grouped(written, lambda slot: self._assess(record, slot, int(gaps[slot])))
+        for (verdict, gap, is_final), slots in groups:
             if is_final:
                 dismissed[slots] = verdict.confidence is not Confidence.UNPROVEN
             else:  # the write may come on every step, after the same gap as before, or between epochs
                 need = Need.AUDIT if record.untraceable else Need.TRACE
                 yield Request(need, slots)
                 yield Request(need, slots, in_steps=gap, across_epochs=record.starts_epoch)
-            since = int(first[slots].min())
-            yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, since=since)
+            yield Suspicion(slots, verdict.confidence, _SYMPTOM, verdict.cause, since=int(first[slots].min()))
 
     def _assess(self, record: StepRecord, slot: int, gap: int) -> tuple[Verdict, int, bool]:
         """Return the verdict so far, the steps since the previous write, and whether the verdict is final."""
         params, changes = record.params, record.changes
-        harmful_writes = self._memory.column("harmful_writes", 0)
+        harmful_writes = self.memory.column("harmful_writes", 0)
         harmful_writes[slot] += _is_harmful(record, slot)
-        count, harmful = int(self._memory.column("writes", 0)[slot]), int(harmful_writes[slot])
+        count, harmful = int(self.memory.column("writes", 0)[slot]), int(harmful_writes[slot])
         if record.trace and (writes := record.trace.writes.get(slot)):
             self._verdicts[slot] = _judge(record, slot, writes, count, harmful)
         if verdict := self._verdicts.get(slot):
@@ -232,10 +209,8 @@ class OutsideWrites:
 def _is_harmful(record: StepRecord, slot: int) -> bool:
     if (changes := record.changes) is None:
         return False
-    drastic = changes.drift[slot] > max(
-        _MUCH_OF_THE_WEIGHT * changes.weight[slot], _MANY_UPDATES * changes.update[slot]
-    )
-    return bool(drastic or (changes.undone[slot] and not changes.pinned[slot]))
+    drastic = max(_MUCH_OF_THE_WEIGHT * changes.weight[slot], _MANY_UPDATES * changes.update[slot])
+    return bool(changes.drift[slot] > drastic or (changes.undone[slot] and not changes.pinned[slot]))
 
 
 def _phase(record: StepRecord, slot: int) -> str:
@@ -265,12 +240,10 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], count: int, harmf
     own = [write for write in writes if write.op.where.location]
     phase = _phase(record, slot)
 
-    def fault(
-        write: Write, text: str, advice: str, confidence: Confidence = Confidence.PROVEN, times: int = 1
-    ) -> Verdict:
+    def fault(write: Write, text: str, advice: str, times: int = 1) -> Verdict:
         label = "an assignment to `.data`" if write.op.name == "data=" else label_of(write.op)
         label = "`load_state_dict`" if write.op.where.via == "load_state_dict" else label
-        return Verdict(confidence, Cause("written", f"{label} {text}", advice, write.op.where), times)
+        return Verdict(Confidence.PROVEN, Cause("written", f"{label} {text}", advice, write.op.where), times)
 
     if params.must_not_change[slot]:
         return fault(writes[-1], f"writes to {{subject}} {phase}, although `frozen` lists {{it|them}}", _KEEP_IT)
@@ -287,9 +260,8 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], count: int, harmf
             return EXCUSED
         if accidental or not from_others:
             return fault(accidental or own[-1], f"changes {{subject}} in place {phase}, although frozen", _KEEP_IT)
-        return fault(
-            own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant", Confidence.HARMLESS
-        )
+        verdict = fault(own[-1], f"updates frozen {{subject}} {phase}", "nothing to do if that is meant")
+        return replace(verdict, confidence=Confidence.HARMLESS)
 
     if changes is None or changes.drift[slot] == 0:  # put back before the next step
         return EXCUSED
@@ -300,13 +272,9 @@ def _judge(record: StepRecord, slot: int, writes: list[Write], count: int, harmf
     if any(write.replaces for write in own) and origin is not None and slot not in origin:
         # Values from data or from a checkpoint may be a late initialisation, which happens only once.
         informed = own[-1].op.sources & (Source.OUTSIDE | Source.LEARNED)
-        return fault(
-            own[-1],
-            f"overwrites {{subject}} {phase}, which discards what was learned",
-            advice,
-            times=2 if informed else 1,
-        )
+        text = f"overwrites {{subject}} {phase}, which discards what was learned"
+        return fault(own[-1], text, advice, times=2 if informed else 1)
     constraint = sources & (Source.BOUND | Source.OUTSIDE) or not own[-1].whole or own[-1].hidden
     if harmful >= 2 and not constraint:
         return fault(own[-1], f"rewrites {{subject}} {phase}, which undoes the optimizer's work", advice)
-    return Verdict(Confidence.EXCUSED, times=count + 1) if harmful == count and not constraint else EXCUSED
+    return replace(EXCUSED, times=count + 1) if harmful == count and not constraint else EXCUSED

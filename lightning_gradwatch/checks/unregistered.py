@@ -13,24 +13,11 @@ from ..record.suspicion import AT_ONCE, ON_TWO_TRACES, Cause, Confidence, Confir
 _SYMPTOM = "{subject} {is|are} missing from `parameters()`"
 _MAX_SECOND_LOOKS = 4
 """Bounds the traces spent on tensors that may be made anew for each step."""
-_HELD = Cause(
-    "held",
-    "a plain attribute or container holds {it|them}, so the optimizer and the checkpoint never see {it|them}",
-    "use `nn.Parameter`, `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`",
-)
+_REGISTER = "use `nn.Parameter`, `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`"
 _COPIED = Cause(
     "copied",
     "the attribute holds the result of an operation on a parameter, such as `.to()` or `.float()`, not the parameter",
     "convert first and wrap last, as in `nn.Parameter(tensor.float())`",
-)
-_UNSAVED = Cause("unsaved", "an optimizer trains {it|them}, but checkpoints leave {it|them} out", _HELD.help)
-_BUFFER = Cause(
-    "buffer",
-    "{it is a buffer|they are buffers}, which no optimizer updates, yet {collects|collect} gradients",
-    "nothing to do if {it is|they are} meant to be constant; otherwise use `nn.Parameter`",
-)
-_FIXED = Cause(
-    "fixed", "{it is|they are} in eval mode, yet {collects|collect} gradients", "call `requires_grad_(False)`"
 )
 
 
@@ -110,14 +97,19 @@ class Unregistered(Check):
 
 def _judge(tensor: UnregisteredTensor) -> tuple[Confidence, Cause] | None:
     if tensor.optimized:
-        return Confidence.HARMLESS, _UNSAVED
+        text = "an optimizer trains {it|them}, but checkpoints leave {it|them} out"
+        return Confidence.HARMLESS, Cause("unsaved", text, _REGISTER)
     if tensor.changed:  # the user's own code trains it
         return None
     if tensor.is_buffer and not tensor.is_parameter:
-        return Confidence.HARMLESS, _BUFFER
+        text = "{it is a buffer|they are buffers}, which no optimizer updates, yet {collects|collect} gradients"
+        advice = "nothing to do if {it is|they are} meant to be constant; otherwise use `nn.Parameter`"
+        return Confidence.HARMLESS, Cause("buffer", text, advice)
     if tensor.in_eval_mode:
-        return Confidence.HARMLESS, _FIXED
-    return Confidence.PROVEN, _COPIED if tensor.through_copy else _HELD
+        text = "{it is|they are} in eval mode, yet {collects|collect} gradients"
+        return Confidence.HARMLESS, Cause("fixed", text, "call `requires_grad_(False)`")
+    text = "a plain attribute or container holds {it|them}, so the optimizer and the checkpoint never see {it|them}"
+    return Confidence.PROVEN, _COPIED if tensor.through_copy else Cause("held", text, _REGISTER)
 
 
 def _is_fresh(tensor: UnregisteredTensor) -> bool:

@@ -7,16 +7,14 @@ from typing import ClassVar
 import numpy as np
 
 from ..analysis import settings
-from ..analysis.operands import Reason
 from ..analysis.outcome import beats_chance
-from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import Check, harmless, unproven
 from ..naming import count, format_number
-from ..record.arrays import NO_SLOTS, Ints, Mask
+from ..record.arrays import Ints, Mask
 from ..record.facts import Fact, Job
 from ..record.stats import median
 from ..record.step import OptimizerSummary, StepRecord
-from ..record.suspicion import SHORT_FIT, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
+from ..record.suspicion import ON_A_TRACE, SHORT_FIT, Cause, Confirm, Need, Observation, Request, Suspicion
 
 _TOO_SMALL, _NEGLIGIBLE = 3e-5, 4e-6
 """The largest update so far over the weights. Fine-tuning with Adam at 1e-6 reaches 5e-5, and faults stay under
@@ -57,7 +55,6 @@ class UpdateSize(Check):
     """
 
     name = "update_size"
-    severity = Severity.WARNING
     job = Job.CHANGE
     needs = frozenset({Fact.WEIGHT_CHANGES})
     uses = frozenset({Fact.TRACE})
@@ -73,6 +70,8 @@ class UpdateSize(Check):
             yield from _starved(record)
             return
         loss = record.loss
+        # Updates that are too small to change anything leave the verdict of one trace good for ever.
+        is_tiny = causes[0].kind in ("negligible", "too_small")
         if record.trace:
             self._beats_a_constant = beats_chance(record.trace)
             self._loss_when_traced = loss.latest
@@ -81,24 +80,16 @@ class UpdateSize(Check):
             return
         good = self._beats_a_constant
         then = loss.first if self._loss_when_traced is None else self._loss_when_traced
-        if good or (then - loss.latest > _IMPROVED * abs(then) and not _is_tiny(causes[0])):
+        if good or (then - loss.latest > _IMPROVED * abs(then) and not is_tiny):
             return
         symptom = "the model is not learning"
         if loss.seen_at > 2:
-            symptom += (
-                f": the loss went from {format_number(loss.first)} to "
-                f"{format_number(loss.latest)} in {count(record.batches, 'step')}"
-            )
+            losses = f"from {format_number(loss.first)} to {format_number(loss.latest)}"
+            symptom += f": the loss went {losses} in {count(record.batches, 'step')}"
         if good is not None:
-            yield Suspicion(
-                NO_SLOTS,
-                Confidence.UNPROVEN,
-                symptom,
-                causes[0],
-                confirm=Confirm(on=Need.REVIEW if _is_tiny(causes[0]) else Need.TRACE),
-            )
+            yield unproven(symptom, causes[0], confirm=Confirm(on=Need.REVIEW if is_tiny else Need.TRACE))
         elif loss.near_start:
-            yield Suspicion(NO_SLOTS, Confidence.HARMLESS, symptom, causes[0], confirm=Confirm(steps=SHORT_FIT - 1))
+            yield harmless(symptom, causes[0], confirm=Confirm(steps=SHORT_FIT - 1))
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask | bool:
         return ~record.params.nothing() if kind == "starved" else True
@@ -109,18 +100,11 @@ def _starved(record: StepRecord) -> Iterator[Suspicion]:
     is_slow = params.learning & (params.ndim > 1) & (params.update_per_lr < _SLOW)
     if len(slots := np.flatnonzero(is_slow & settings.clipped_below_eps(params))):
         largest = params.names[np.argmax(np.where(params.learning, np.nan_to_num(params.norm), 0))]
-        text = (
-            f"clipping scales each gradient by {format_number(kept[slots].max())}, as that of {largest} is large, "
-            f"which leaves {{this one|these}} below the optimizer's `eps` of {format_number(params.eps[slots].max())}"
-        )
+        factor, eps = format_number(kept[slots].max()), format_number(params.eps[slots].max())
+        text = f"clipping scales each gradient by {factor}, as that of {largest} is large, "
+        text += f"which leaves {{this one|these}} below the optimizer's `eps` of {eps}"
         cause = Cause("starved", text, "clip each part on its own, or scale down the larger term or its targets")
-        symptom = "{subject} hardly {moves|move}"
-        yield Suspicion(slots, Confidence.UNPROVEN, symptom, cause, confirm=Confirm(on=Need.TRACE))
-
-
-def _is_tiny(cause: Cause) -> bool:
-    """Whether the updates are too small to change anything, so that one trace holds for good."""
-    return cause.kind in ("negligible", "too_small")
+        yield unproven("{subject} hardly {moves|move}", cause, slots, confirm=ON_A_TRACE)
 
 
 def _cause(record: StepRecord, optimizer: OptimizerSummary) -> Cause | None:
@@ -131,27 +115,20 @@ def _cause(record: StepRecord, optimizer: OptimizerSummary) -> Cause | None:
     if decay := settings.explain_weight_decay(params, slots):
         return Cause("decay", *decay)
     if settings.against_start(params, slots, params.largest_update_rms) > _TOO_LARGE:
-        return Cause(
-            "too_large",
-            "",
-            (reason := settings.explain_growth(record, optimizer)).help,
-            may_follow=True,
-            behind=reason.text,
-        )
+        reason = settings.explain_growth(record, optimizer)
+        return Cause("too_large", "", reason.help, may_follow=True, behind=reason.text)
     slots = slots[params.ndim[slots] > 1] if (params.ndim[slots] > 1).any() else slots
     # A layer that starts at or near zero is measured against the usual size of a weight.
     weights = np.maximum(params.first_weight_rms[slots], median(params.first_weight_rms[slots]))
     moved = float((params.largest_update_rms[slots] / weights).max())
     if not moved < _TOO_SMALL or (params.lr_zero_since[slots] >= 0).all() or settings.warms_up(record, optimizer):
         return None
-    kind, reason = _why_so_small(
-        record, optimizer, slots, f"no step has moved the weights by more than {format_number(moved)} of their size"
-    )
-    return Cause("negligible" if moved < _NEGLIGIBLE and kind else "too_small", *reason)
+    return _why_so_small(record, optimizer, slots, moved)
 
 
-def _why_so_small(record: StepRecord, optimizer: OptimizerSummary, slots: Ints, moves: str) -> tuple[bool, Reason]:
-    """Return whether the run's own settings are at fault and not a scheduler's, and the reason."""
+def _why_so_small(record: StepRecord, optimizer: OptimizerSummary, slots: Ints, moved: float) -> Cause:
+    kind = "negligible" if moved < _NEGLIGIBLE else "too_small"
+    moves = f"no step has moved the weights by more than {format_number(moved)} of their size"
     params, norm = record.params, statistics.median(optimizer.totals or [0])
     rate, gradient = params.lr[slots].max(), float(np.median(10 ** params.log10_rms[slots]))
     clipped_by = norm / record.clip_value if record.clip_value else 1 / median(params.kept_by_clipping[slots])
@@ -160,10 +137,10 @@ def _why_so_small(record: StepRecord, optimizer: OptimizerSummary, slots: Ints, 
     if clipped_by > _CLIPPED_AWAY and (not eps or (swamped_by_eps and gradient > eps)):
         who = f"`gradient_clip_val={record.clip_value:g}`" if record.clip_value else "clipping"
         text = f"{who} scales each gradient by about {format_number(1 / clipped_by)}, so {moves}"
-        return True, Reason(text, f"clip near the usual gradient norm, which is {format_number(norm)}")
+        return Cause(kind, text, f"clip near the usual gradient norm, which is {format_number(norm)}")
     if swamped_by_eps:
-        return True, settings.explain_epsilon(gradient, eps, moves)
+        return Cause(kind, *settings.explain_epsilon(gradient, eps, moves))
     text = f"at a learning rate of {format_number(rate)} and with gradients of RMS {format_number(gradient)}, {moves}"
-    return not params.scheduled[slots].any() or rate >= params.base_lr[slots].max() / 2, Reason(
-        text, f"raise the learning rate, at first to {format_number(rate * 100)}"
-    )
+    is_own_rate = not params.scheduled[slots].any() or rate >= params.base_lr[slots].max() / 2  # and not a scheduler's
+    advice = f"raise the learning rate, at first to {format_number(rate * 100)}"
+    return Cause(kind if is_own_rate else "too_small", text, advice)

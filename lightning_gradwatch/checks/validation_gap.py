@@ -11,11 +11,10 @@ import numpy as np
 
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.outcome import INFORMED, LossCall, loss_calls, rows_of, score
-from ..findings import Severity
-from ..ledger.check import Check, Memory
+from ..ledger.check import Check, Memory, harmless, proven
 from ..naming import format_number, listing
 from ..record.arrays import NO_SLOTS, Floats
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.setup import Validation
 from ..record.step import StepRecord
 from ..record.suspicion import Cause, Confidence, Suspicion
@@ -59,8 +58,6 @@ class ValidationGap(Check):
     """
 
     name = "validation_gap"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     judges_the_outcome = True
     needs = frozenset({Fact.VALIDATION})
     uses = frozenset({Fact.TRACE, Fact.SAMPLES})
@@ -95,31 +92,26 @@ class ValidationGap(Check):
         sizes = [size for _, size in seen]
         if not trained or not (min(sizes) > _OTHER_SCALE * max(trained) or _OTHER_SCALE * max(sizes) < min(trained)):
             return None
-        text = (
-            f"the input of the first layer has an RMS of {format_number(statistics.median(sizes))} in validation, "
-            f"and of {format_number(statistics.median(trained))} in training"
-        )
-        cause = Cause("scale", text, "scale and normalise the validation data as the training data")
-        return Suspicion(NO_SLOTS, Confidence.PROVEN, "validation gets inputs on another scale", cause)
+        here, there = format_number(statistics.median(sizes)), format_number(statistics.median(trained))
+        text = f"the input of the first layer has an RMS of {here} in validation, and of {there} in training"
+        advice = "scale and normalise the validation data as the training data"
+        return proven("validation gets inputs on another scale", Cause("scale", text, advice))
 
     def _trained_on(self, validation: Validation) -> Suspicion | None:
         """Only some of the training rows have been seen, so the matches are scaled up to the whole epoch."""
         hashes = [row for trace in validation.batches if (rows := rows_of(trace)) is not None for row in _hashes(rows)]
         matches = len(self._trained_rows.intersection(hashes))
-        if (
-            matches < _MIN_MATCHES
-            or len(set(hashes)) < _DISTINCT * len(hashes)
-            or not 1 < validation.epoch_length < math.inf
-        ):
+        if matches < _MIN_MATCHES or len(set(hashes)) < _DISTINCT * len(hashes):
             return None
-        if len(self._trained_rows) <= self._batch_size:  # every step gets the same batch, such as one whole graph
+        # Every step may get the same batch, such as one whole graph.
+        if len(self._trained_rows) <= self._batch_size or not 1 < validation.epoch_length < math.inf:
             return None
         sampled = min(1, len(self._trained_rows) / (validation.epoch_length * self._batch_size))
         if matches < _MOST_ROWS * sampled * len(hashes):
             return None
         text = f"{matches} of {len(hashes)} validation rows are in a {sampled:.0%} sample of the training set"
         cause = Cause("trained_on", text, "build the validation loader from a held-out split")
-        return Suspicion(NO_SLOTS, Confidence.PROVEN, "validation runs on the training data", cause)
+        return proven("validation runs on the training data", cause)
 
 
 def _nonfinite(validation: Validation, call: Op | None) -> Suspicion | None:
@@ -153,7 +145,7 @@ def _of_the_classes(validation: Validation, has_trained: bool) -> Suspicion | No
             text = f"{accuracy:.0%} of the predictions are right, and {renumbered:.0%} once the classes are renumbered"
             advice = "map classes to numbers once, on the training data, and use that mapping for validation"
             cause = Cause("renumbered", text, advice, calls[0].op.where)
-            return Suspicion(NO_SLOTS, Confidence.PROVEN, "validation numbers the classes differently", cause)
+            return proven("validation numbers the classes differently", cause)
         found = score(calls)
         is_uninformed = found.loss > INFORMED * max(found.constant, found.shuffled)
         # Where one class is most of a sample, as in sorted data, only a result below that of guessing says anything.
@@ -162,7 +154,7 @@ def _of_the_classes(validation: Validation, has_trained: bool) -> Suspicion | No
             text = f"{accuracy:.0%} of the predictions are right, and the most frequent class has {majority:.0%}"
             advice = "compare how the two splits are made and prepared, and check which weights validation uses"
             cause = Cause("at_chance", text, advice, calls[0].op.where)
-            poor = Suspicion(NO_SLOTS, Confidence.HARMLESS, "validation is hardly better than guessing", cause)
+            poor = harmless("validation is hardly better than guessing", cause)
     return poor
 
 

@@ -12,16 +12,15 @@ from ..analysis.noise import leaves_only_noise, rounding_noise
 from ..analysis.operands import Reason, explain_small_gradient, with_reason
 from ..analysis.operations import Kind, is_elementwise, is_kind, label_of
 from ..analysis.paths import biggest_change, small_factors
-from ..findings import Severity
-from ..ledger.check import Check, Memory, grouped, with_hint
+from ..ledger.check import EXCUSED, Check, Memory, Verdict, grouped, proven, with_hint
 from ..ledger.streaks import Judge, Streaks, Verdicts, located
 from ..naming import format_number
 from ..record.arrays import Ints, Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.params import Params
 from ..record.stats import reference_level
 from ..record.step import StepRecord
-from ..record.suspicion import EXCUSED, Cause, Confidence, Confirm, Need, Observation, Request, Suspicion, Verdict
+from ..record.suspicion import Cause, Confidence, Confirm, Need, Observation, Request, Suspicion
 from ..record.trace import Trace
 
 _HOPELESS = -12
@@ -30,6 +29,7 @@ _LONG_ABSENT = 5
 """A gradient that has been zero for this many steps is for `zero_grad` to judge."""
 _SYMPTOM, _NOISE = "{subject} {has|have} a vanishing gradient", "{subject} {gets|get} only rounding noise"
 _SHORTER_PATH = "shorten the path from {subject} to the loss with skip connections"
+_FIND_WHAT_CANCELS = "the loss does not depend on {subject}: look for the normalisation or difference that undoes it"
 _SHARE_OF_THE_RATE, _SHARE_OF_OTHERS = 0.01, 0.03
 """A weight moves well if a step is this share of the learning rate, or of the other weights' steps. Adam's steps are
 0.1 to 1 times the rate for any gradient above its epsilon."""
@@ -65,8 +65,6 @@ class VanishingGrad(Check):
     """
 
     name = "vanishing_grad"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.WEIGHT_CHANGES})
     support: ClassVar = {"GradScaler": "as `zero_grad`"}
 
@@ -143,7 +141,7 @@ class VanishingGrad(Check):
             op = ops[int(slots[0])]
             general = Reason(f"the result of {label_of(op)} does not depend on its input", f"remove {label_of(op)}")
             cause = Cause("rounding", *(causes.explain_single_value(op) or general), op.where)
-            yield Suspicion(slots, Confidence.PROVEN, _NOISE, cause, confirm=Confirm(times=2, on=Need.TRACE))
+            yield proven(_NOISE, cause, slots, confirm=Confirm(times=2, on=Need.TRACE))
 
     def _judge(self, record: StepRecord, trace: Trace, tiny: Mask, converging: Mask) -> Judge:
         params = record.params
@@ -160,17 +158,13 @@ class VanishingGrad(Check):
                 return None
             if change.product and healthy[list(small_factors(trace, change.op) - {slot})].any():
                 return EXCUSED
-            saturates = not change.cancels and (
-                is_elementwise(trace, change.op) or is_kind(change.op.name, Kind.SOFTMAX)
-            )
+            can_saturate = is_elementwise(trace, change.op) or is_kind(change.op.name, Kind.SOFTMAX)
+            saturates = can_saturate and not change.cancels
             if converging[slot] and not saturates:  # at a minimum the samples' gradients cancel
                 return EXCUSED
             if leaves_only_noise(trace, change):
                 text = f"what comes back through {label_of(change.op)} cancels, which leaves only rounding noise"
-                advice = (
-                    "the loss does not depend on {subject}: look for the normalisation or difference that undoes it"
-                )
-                return Verdict(Confidence.UNPROVEN, Cause("noise", text, advice, change.op.where))
+                return Verdict(Confidence.UNPROVEN, Cause("noise", text, _FIND_WHAT_CANCELS, change.op.where))
             reason = explain_small_gradient(trace, change, params.names)
             return Verdict(Confidence.UNPROVEN, Cause("shrinks", *reason, change.op.where, may_follow=saturates))
 
@@ -189,19 +183,16 @@ def _moves_well(params: Params, tiny: Mask) -> Mask:
 def _with_figures(record: StepRecord, suspicion: Suspicion) -> Suspicion:
     params, slots, cause = record.params, suspicion.slots, suspicion.cause
     size, reference = 10 ** params.log10_rms[slots].max(), 10 ** reference_level(params.log10_rms[params.learning])
-    text = f"the gradient's RMS is {size:.0e}" + (
-        f", against {reference:.0e} elsewhere" if reference > 10 * size else ""
-    )
-    cause = replace(cause, text=f"{text}: {cause.text}")
+    elsewhere = f", against {reference:.0e} elsewhere" if reference > 10 * size else ""
+    cause = replace(cause, text=f"the gradient's RMS is {size:.0e}{elsewhere}: {cause.text}")
     if cause.kind == "noise":
         return replace(suspicion, symptom=_NOISE, cause=cause)
     reason = settings.explain_weight_decay(params, np.flatnonzero(params.learning))
     if not reason and reference < np.nan_to_num(params.eps[slots]).min():  # it is so in the whole model
         reason = settings.explain_epsilon(reference, params.eps[slots].min(), "the weights hardly move")
     if not reason and (cause.may_follow or settings.updates_are_large(params, np.flatnonzero(params.learning))):
-        reason = settings.explain_saturation(
-            record, slots, from_the_start=bool(too_small(params, at_best=True)[slots].all())
-        )
+        from_the_start = bool(too_small(params, at_best=True)[slots].all())
+        reason = settings.explain_saturation(record, slots, from_the_start=from_the_start)
     if not reason and settings.decay_outweighs_gradient(params)[slots].all():
         decay = f"a weight decay of {format_number(params.weight_decay[slots].max())} outweighs it"
         reason = Reason(decay, f"{cause.help}, or exempt {{subject}} from weight decay")

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..analysis.operations import Kind, dropout_rate, drops_values, is_kind
-from ..findings import Severity
-from ..ledger.check import Check
+from ..ledger.check import Check, proven
 from ..naming import listing
 from ..record.arrays import NO_SLOTS, Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.setup import TrainModeCall
 from ..record.step import StepRecord
 from ..record.suspicion import Cause, Confidence, Confirm, Need, Suspicion
@@ -46,8 +45,6 @@ class WrongMode(Check):
     """
 
     name = "wrong_mode"
-    severity = Severity.WARNING
-    job = Job.HEALTH
     needs = frozenset({Fact.MODES})
     uses = frozenset({Fact.TRACE, Fact.VALIDATION})
     _has_functional_dropout = False
@@ -80,24 +77,17 @@ class WrongMode(Check):
         text = f"{{it has|they have}} been in eval mode{when}, and that switches {layers} to inference"
         advice = "call `.train()` on {it|them}: the Trainer leaves the mode as it finds it; if this is meant, accept it"
         symptom = "{subject} {is|are} trained in eval mode"
-        yield Suspicion(slots, Confidence.PROVEN, symptom, Cause("eval", text, advice), confirm=_CONFIRM)
+        yield proven(symptom, Cause("eval", text, advice), slots, confirm=_CONFIRM)
 
 
 def _of_validation(call: TrainModeCall) -> Cause:
     if call.is_deliberate:
-        return Cause(
-            "deliberate",
-            "the code turns it on, or passes the batch several times",
-            "nothing to do if that is meant",
-            call.where,
-        )
+        text = "the code turns it on, or passes the batch several times"
+        return Cause("deliberate", text, "nothing to do if that is meant", call.where)
+    too_poor = "validation scores are random and too poor"
     if call.ignores_the_mode:
-        text = "the function is not told the mode, so validation scores are random and too poor"
+        text = f"the function is not told the mode, so {too_poor}"
         return Cause("functional", text, "pass `training=self.training`, or make its rate 0 in eval mode", call.where)
-    harm = (
-        "validation scores are random and too poor"
-        if call.is_dropout
-        else "validation data goes into the running statistics"
-    )
+    harm = too_poor if call.is_dropout else "validation data goes into the running statistics"
     advice = "look for a call to `.train()` during validation, or a layer that is no submodule and so misses `.eval()`"
     return Cause("train", f"the layer is in train mode, so {harm}", advice, call.where)

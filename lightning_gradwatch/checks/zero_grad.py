@@ -1,8 +1,8 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -15,24 +15,13 @@ from ..analysis.operations import Kind, is_kind
 from ..analysis.terms import Terms
 from ..analysis.zeros import ZeroReason, Zeros, ZeroSource
 from ..findings import Severity
-from ..ledger.check import Check, Memory, how_to_find
-from ..ledger.streaks import Judge, Streaks, Verdicts, located, proof_after
+from ..ledger.check import EXCUSED, Check, Memory, Verdict, how_to_find
+from ..ledger.streaks import Judge, Streaks, Verdicts, absences, located, proof_after
 from ..record.arrays import Ints, Mask
-from ..record.facts import Fact, Job
+from ..record.facts import Fact
 from ..record.params import Params
 from ..record.step import StepRecord
-from ..record.suspicion import (
-    A_FEW_STEPS,
-    EXCUSED,
-    SHORT_FIT,
-    Cause,
-    Confidence,
-    Need,
-    Observation,
-    Request,
-    Suspicion,
-    Verdict,
-)
+from ..record.suspicion import A_FEW_STEPS, SHORT_FIT, Cause, Confidence, Need, Observation, Request, Suspicion
 from ..record.trace import Trace
 
 _SYMPTOM = "{subject} {gets|get} a gradient of exactly zero"
@@ -76,7 +65,6 @@ class ZeroGrad(Check):
 
     name = "zero_grad"
     severity = Severity.ERROR
-    job = Job.HEALTH
     uses = frozenset({Fact.TRACE, Fact.GRAD_EVENTS, Fact.WEIGHT_CHANGES})
     support: ClassVar = dict.fromkeys(("Compiled", "FSDP", "DTensor", "ZeRO 1-3"), "yes, late")
 
@@ -94,25 +82,17 @@ class ZeroGrad(Check):
             excused |= params.had_nonzero
         candidates = params.learning & ~params.is_none & ~excused & ~self.memory.column("cancelled", False)
         zero = candidates & (params.absent > 0)
-        judge = partial(self._judge, record)
-        for seen in self._unbroken(record, zero, judge):
-            yield from (
-                for_library_users(record, _with_its_reason(record, seen)) if isinstance(seen, Suspicion) else [seen]
-            )
-        for seen in self._mostly_zero(record, candidates, zero, judge):
-            yield (
-                replace(_with_its_reason(record, seen), severity=Severity.WARNING)
-                if isinstance(seen, Suspicion)
-                else seen
-            )
+        yield from self._unbroken(record, zero)
+        yield from self._mostly_zero(record, candidates, zero)
         # A spell ends on an ordinary step, which nobody would look at.
-        yield Request(Need.REVIEW, self._coming_back(params), in_steps=A_FEW_STEPS - 1)
+        coming_back = (params.nonzero_steps_in_a_row == 1) & (params.zero_run > SHORT_FIT) & params.learning
+        yield Request(Need.REVIEW, coming_back, in_steps=A_FEW_STEPS - 1)
 
     def locate(self, record: StepRecord, slots: Ints) -> Iterator[Suspicion]:
         assert record.trace
         zero = slots[record.params.absent[slots] > 0]
         for suspicion in located(record, zero, _SYMPTOM, self._judge(record, record.trace)):
-            yield from for_library_users(record, _with_its_reason(record, suspicion))
+            yield from for_library_users(record, _explained(record, suspicion))
 
     def rules_out(self, record: StepRecord, kind: str) -> Mask:
         params = record.params
@@ -122,31 +102,25 @@ class ZeroGrad(Check):
         # A stray value or rounding noise is no recovery.
         return back & (params.zero_run == 0) & ~(_is_faint(params) if kind == "always_flat" else too_small(params))
 
-    def _coming_back(self, params: Params) -> Mask:
-        return (params.nonzero_steps_in_a_row == 1) & (params.zero_run > SHORT_FIT) & params.learning
-
-    def _unbroken(self, record: StepRecord, zero: Mask, judge: Callable[[Trace], Judge]) -> Iterator[Observation]:
+    def _unbroken(self, record: StepRecord, zero: Mask) -> Iterator[Observation]:
         params = record.params
         if not zero.any():
             return
-        by_neighbours = biases_of(
-            params, zero, params.learning & params.had_nonzero & (params.absent < params.steps / 2)
-        )
+        mostly_fed = params.learning & params.had_nonzero & (params.absent < params.steps / 2)
+        by_neighbours = biases_of(params, zero, mostly_fed)
 
         def blind(slot: int) -> Verdict:
             # Without a trace, a gradient that has stopped may be that of a module which is merely not called.
             confidence = Confidence.HARMLESS if params.had_nonzero[slot] else Confidence.UNPROVEN
             return EXCUSED if by_neighbours[slot] else Verdict(confidence, _unexplained(record))
 
-        due = params.absent >= params.unusual_gap
-        streaks = Streaks(zero, began=params.absent_since, lasted=params.absent, due=due)
+        streaks = absences(params, zero)
         if record.trace:
-            self._unbroken_verdicts.update(record, streaks, zero, judge(record.trace))
-        yield from self._unbroken_verdicts.observations(record, streaks, blind)
+            self._unbroken_verdicts.update(record, streaks, zero, self._judge(record, record.trace))
+        for seen in self._unbroken_verdicts.observations(record, streaks, blind):
+            yield from [seen] if isinstance(seen, Request) else for_library_users(record, _explained(record, seen))
 
-    def _mostly_zero(
-        self, record: StepRecord, candidates: Mask, zero: Mask, judge: Callable[[Trace], Judge]
-    ) -> Iterator[Observation]:
+    def _mostly_zero(self, record: StepRecord, candidates: Mask, zero: Mask) -> Iterator[Observation]:
         """Gradients that are zero on most steps. Masks, gates and rare experts do that too, and are left alone."""
         params = record.params
         lasting = candidates & params.had_nonzero & (params.zero_run >= SHORT_FIT)
@@ -155,25 +129,12 @@ class ZeroGrad(Check):
             return
         model_is_dead = params.share(lasting) > _MOST_OF_THE_MODEL and record.loss.near_start
         blind = Verdict(Confidence.UNPROVEN, _unexplained(record)) if model_is_dead else EXCUSED
-        faint = _is_faint(params)
-
-        def judge_spell(trace: Trace) -> Judge:
-            judge_streak = judge(trace)
-
-            def verdict(slot: int) -> Verdict | None:
-                found = judge_streak(slot)
-                if found is None or found.confidence < Confidence.UNPROVEN:
-                    return found and EXCUSED
-                # Where the nonzero_steps are of ordinary size, another path brings a real gradient now and then.
-                is_dead = found.cause.may_follow or (found.confidence is Confidence.PROVEN and faint[slot])
-                return Verdict(Confidence.UNPROVEN, found.cause) if is_dead else EXCUSED
-
-            return verdict
-
         streaks = Streaks(chosen, began=params.zero_run_since, lasted=params.zero_run, due=zero | record.final)
         if record.trace:
-            self._mostly_zero_verdicts.update(record, streaks, chosen & zero, judge_spell(record.trace))
-        yield from self._mostly_zero_verdicts.observations(record, streaks, lambda slot: blind)
+            judge, faint = self._judge(record, record.trace), _is_faint(params)
+            self._mostly_zero_verdicts.update(record, streaks, chosen & zero, lambda s: _of_a_spell(judge(s), faint[s]))
+        for seen in self._mostly_zero_verdicts.observations(record, streaks, lambda slot: blind):
+            yield seen if isinstance(seen, Request) else replace(_explained(record, seen), severity=Severity.WARNING)
 
     def _judge(self, record: StepRecord, trace: Trace) -> Judge:
         params = record.params
@@ -191,11 +152,8 @@ class ZeroGrad(Check):
             if (stop := zeros(backward).explain(slot)) is None:
                 return None
             cause, had = causes.explain_zeros(stop, params.names), bool(params.had_nonzero[slot])
-            if (
-                params.is_pruned[slot]
-                and stop.block in (ZeroReason.ZERO_FACTOR, ZeroReason.FLAT_HERE)
-                and not _is_activation(stop)
-            ):
+            is_masked = stop.block in (ZeroReason.ZERO_FACTOR, ZeroReason.FLAT_HERE) and not _is_activation(stop)
+            if params.is_pruned[slot] and is_masked:
                 return EXCUSED  # all of it has been pruned, or all that the next layer still reads
             if stop.block in (ZeroReason.GATE, ZeroReason.NOTHING_TO_ACT_ON):
                 return Verdict(Confidence.HARMLESS, cause)
@@ -212,6 +170,15 @@ class ZeroGrad(Check):
             return Verdict(Confidence.UNPROVEN, cause)
 
         return judge
+
+
+def _of_a_spell(found: Verdict | None, is_faint: bool) -> Verdict | None:
+    """Turn the verdict on one step's zeros into that on a gradient which is zero on most steps."""
+    if found is None or found.confidence < Confidence.UNPROVEN:
+        return found and EXCUSED
+    # Where the stray values are of ordinary size, another path brings a real gradient now and then.
+    is_dead = found.cause.may_follow or (found.confidence is Confidence.PROVEN and is_faint)
+    return Verdict(Confidence.UNPROVEN, found.cause) if is_dead else EXCUSED
 
 
 def _is_activation(stop: ZeroSource) -> bool:
@@ -232,7 +199,7 @@ def _is_faint(params: Params) -> Mask:
     return params.log10_rms < largest - _ORDERS_OF_NOISE
 
 
-def _with_its_reason(record: StepRecord, suspicion: Suspicion) -> Suspicion:
+def _explained(record: StepRecord, suspicion: Suspicion) -> Suspicion:
     """Add the setting that has made an activation flat, or has taken the weights to nothing."""
     params, cause, slots = record.params, suspicion.cause, suspicion.slots
     if suspicion.confidence < Confidence.UNPROVEN:

@@ -1,21 +1,22 @@
-"""The base class of the checks, and the memory that a checkpoint keeps for each."""
+"""The base class of the checks, the memory that a checkpoint keeps for each, and what they all build on."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from ..findings import Severity
-from ..record.arrays import Ints, Mask
+from ..record.arrays import NO_SLOTS, Ints, Mask
 from ..record.facts import Fact, Job
 from ..record.params import Params, padded
 from ..record.step import StepRecord
-from ..record.suspicion import Observation, Suspicion
+from ..record.suspicion import Cause, Confidence, Observation, Suspicion
 
 
 class Memory:
@@ -61,8 +62,9 @@ class Check(ABC):
     """
 
     name: ClassVar[str]
-    severity: ClassVar[Severity]
-    job: ClassVar[Job | None]
+    severity: ClassVar[Severity] = Severity.WARNING
+    """The highest level of its findings. Facts are errors, and judgements from a threshold are warnings."""
+    job: ClassVar[Job | None] = Job.HEALTH
     """The monitor that runs the check. With None it runs beside any other check, and has no flag."""
     needs: ClassVar[frozenset[Fact]] = frozenset({Fact.GRADIENTS})
     """Where a setup hides one of these facts, the check is off, and a note says so."""
@@ -102,6 +104,43 @@ class Check(ABC):
     def locate(self, record: StepRecord, slots: Ints) -> Iterable[Suspicion]:
         """Find the causes of a fault that was reported without a line, in a later or a replayed `record.trace`."""
         return ()
+
+
+class TraceCheck(Check):
+    """A check for a fault that has no outward sign. Only a trace shows it, or that it has gone."""
+
+    needs = frozenset({Fact.TRACE})
+
+    def rules_out(self, record: StepRecord, kind: str) -> bool:
+        return has_backward_trace(record)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a check made of one tensor on a traced step, for use on the steps that follow."""
+
+    confidence: Confidence
+    cause: Cause
+    times: int = 1
+    """The symptom must be seen this often before the verdict holds."""
+
+
+EXCUSED = Verdict(Confidence.EXCUSED, Cause("unknown", "", ""))
+
+
+def proven(symptom: str, cause: Cause, slots: Ints = NO_SLOTS, **details: Any) -> Suspicion:
+    """A suspicion that becomes a fault. The `details` are its keyword fields, such as `confirm` and `since`."""
+    return Suspicion(slots, Confidence.PROVEN, symptom, cause, **details)
+
+
+def unproven(symptom: str, cause: Cause, slots: Ints = NO_SLOTS, **details: Any) -> Suspicion:
+    """A suspicion that is a note until `patience` runs out."""
+    return Suspicion(slots, Confidence.UNPROVEN, symptom, cause, **details)
+
+
+def harmless(symptom: str, cause: Cause, slots: Ints = NO_SLOTS, **details: Any) -> Suspicion:
+    """A suspicion that becomes a note."""
+    return Suspicion(slots, Confidence.HARMLESS, symptom, cause, **details)
 
 
 def has_backward_trace(record: StepRecord) -> bool:

@@ -87,9 +87,8 @@ def give_way(check: str, suspicion: Suspicion, record: StepRecord, faults: Seque
         elif suspicion.cause.may_follow:
             if not (len(suspicion.slots) and all(len(root.slots) for root in roots)):
                 return None
-            suspicion = _referring_to(
-                [root for root in roots if _share_an_optimizer(root, suspicion, record)], suspicion
-            )
+            if roots := [root for root in roots if _share_an_optimizer(root, suspicion, record)]:
+                suspicion = _referring_to(roots, suspicion)
     return suspicion
 
 
@@ -99,8 +98,6 @@ def _share_an_optimizer(root: Entry, suspicion: Suspicion, record: StepRecord) -
 
 
 def _referring_to(roots: Sequence[Entry], suspicion: Suspicion) -> Suspicion:
-    if not roots:
-        return suspicion
     root = min((entry.finding for entry in roots), key=lambda finding: finding.step)
     behind = f"this follows from the `{root.check}` finding of step {root.step}"
     advice = _FIX_FIRST + root.help.removeprefix(_FIX_FIRST)

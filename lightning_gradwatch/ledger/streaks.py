@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..record.arrays import Ints, Mask
 from ..record.params import Params
 from ..record.step import StepRecord
-from ..record.suspicion import A_FEW_STEPS, EXCUSED, Confidence, Confirm, Need, Observation, Request, Suspicion, Verdict
-from .check import grouped
+from ..record.suspicion import A_FEW_STEPS, Confidence, Confirm, Need, Observation, Request, Suspicion
+from .check import EXCUSED, Verdict, grouped
 
 Judge = Callable[[int], Verdict | None]
 """A judge gives its verdict on a slot, or None if the trace does not explain the symptom."""
@@ -19,8 +20,7 @@ _RETRACE_FACTOR = 4
 """A streak is traced again once it is this many times as long, so a lasting one costs few traces."""
 
 
-@dataclass(frozen=True)
-class Streaks:
+class Streaks(NamedTuple):
     """The tensors that have a symptom at present. Each array has a value for every slot."""
 
     chosen: Mask
@@ -31,8 +31,12 @@ class Streaks:
     """These streaks are long enough to be worth a trace."""
 
 
-@dataclass(frozen=True)
-class _Traced:
+def absences(params: Params, chosen: Mask) -> Streaks:
+    """The streaks of steps on which the chosen tensors' gradients have been absent."""
+    return Streaks(chosen, began=params.absent_since, lasted=params.absent, due=params.absent >= params.unusual_gap)
+
+
+class _Traced(NamedTuple):
     """A verdict, and the start and length of the streak when it was given."""
 
     verdict: Verdict | None
@@ -82,16 +86,8 @@ class Verdicts:
                 Confidence.HARMLESS: Confirm(A_FEW_STEPS, on=Need.NOTHING),
             }.get(verdict.confidence)
             if confirm:
-                since = int(streaks.began[slots].min())
-                yield Suspicion(
-                    slots,
-                    verdict.confidence,
-                    self._symptom,
-                    verdict.cause,
-                    confirm=confirm,
-                    lasted=lasted[slots],
-                    since=since,
-                )
+                suspicion = Suspicion(slots, verdict.confidence, self._symptom, verdict.cause, confirm=confirm)
+                yield replace(suspicion, lasted=lasted[slots], since=int(streaks.began[slots].min()))
 
 
 def located(record: StepRecord, slots: Ints, symptom: str, judge: Judge) -> Iterator[Suspicion]:

@@ -56,9 +56,6 @@ class Cause:
     """The deeper reason, such as a setting. A finding that explains this one takes its place."""
 
 
-UNKNOWN = Cause("unknown", "", "")
-
-
 @dataclass(frozen=True)
 class Confirm:
     """What a symptom must do before it is reported."""
@@ -74,21 +71,9 @@ class Confirm:
 
 
 AT_ONCE = Confirm()
+ON_A_TRACE = Confirm(on=Need.TRACE)
 ON_TWO_TRACES = Confirm(times=2, on=Need.TRACE, or_at_end=True)
 """One trace shows a fault in the code, and the second shows that this code does not run just once."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What a check made of one tensor on a traced step, for use on the steps that follow."""
-
-    confidence: Confidence
-    cause: Cause = UNKNOWN
-    times: int = 1
-    """The symptom must be seen this often before the verdict holds."""
-
-
-EXCUSED = Verdict(Confidence.EXCUSED)
 
 
 @dataclass(frozen=True)
