@@ -31,7 +31,7 @@ def test_example(check, name):
 
 
 def test_every_file_with_a_check_is_registered():
-    files = {path.stem for path in Path(checks.__file__).parent.glob("*.py") if "(Check):" in path.read_text()}
+    files = {path.stem for path in Path(checks.__file__).parent.glob("*.py") if "Check):" in path.read_text()}
     assert {check.name for check in CHECKS} == files
 
 
