@@ -44,17 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gradwatch", description="Read the reports that GradWatch writes.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    showing = commands.add_parser(
-        "show",
-        help="print a run's findings and notes",
-        epilog="Exits with 0 if no error or warning is open, 1 if one is, and 2 for bad input.",
-    )
+    showing = commands.add_parser("show", help="print a run's findings and notes")
+    showing.epilog = "Exits with 0 if no error or warning is open, 1 if one is, and 2 for bad input."
     showing.add_argument("run", metavar="RUN", help=_RUN)
-    comparing = commands.add_parser(
-        "compare",
-        help="list how run B differs from run A, most telling first",
-        epilog="Exits with 0 for no difference, 1 for some, and 2 for bad input.",
-    )
+    comparing = commands.add_parser("compare", help="list how run B differs from run A, most telling first")
+    comparing.epilog = "Exits with 0 for no difference, 1 for some, and 2 for bad input."
     comparing.add_argument("a", metavar="A", help=f"the good run: {_RUN}")
     comparing.add_argument("b", metavar="B", help="the run in question")
     comparing.add_argument("--all", action="store_true", help="do not shorten long lists")

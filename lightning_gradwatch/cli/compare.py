@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,13 @@ def setup_changes(a: Report, b: Report) -> Iterator[str]:
     if not any(change.startswith(("optimizer", "learning rate")) for change in changes):
         changes += _rate_changes(a, b)
     yield from changes
-    for key, title in _OF_THE_LOOP.items():
-        if key in a.setup and key in b.setup and a.setup[key] != b.setup[key]:
-            yield f"{title}: {_text(a.setup[key])} -> {_text(b.setup[key])}"
+    for key, old, new in _changed(_OF_THE_LOOP, a.setup, b.setup):
+        yield f"{_OF_THE_LOOP[key]}: {_text(old)} -> {_text(new)}"
+
+
+def _changed(keys: Iterable[str], old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """The keys that both runs have stored, with their two values, where those differ."""
+    return [(key, old[key], new[key]) for key in keys if key in old and key in new and old[key] != new[key]]
 
 
 def _optimizer_changes(a: Report, b: Report) -> Iterator[str]:
@@ -67,10 +71,8 @@ def _rate_changes(a: Report, b: Report) -> Iterator[str]:
         apart = np.flatnonzero(np.maximum(old, new) > _RATE_FACTOR * np.minimum(old, new))
         if len(apart):
             at, whose = apart[0], f" of optimizer {label.partition('_')[0]}" if len(b.rates) > 1 else ""
-            yield (
-                f"learning rate{whose}: departs at step {spans[at][0]}, "
-                f"{format_number(old[at])} -> {format_number(new[at])}"
-            )
+            change = f"{format_number(old[at])} -> {format_number(new[at])}"
+            yield f"learning rate{whose}: departs at step {spans[at][0]}, {change}"
 
 
 def _values(optimizer: Optimizer, key: str) -> list[Any]:
@@ -157,15 +159,10 @@ def compare(a: Report, b: Report, *, everything: bool = False) -> tuple[list[str
     """The lines to print, and whether the runs differ."""
     most_lines, most_names = (_NO_LIMIT, _NO_LIMIT) if everything else (_MAX_LINES, _MAX_NAMES)
     layers, shared_steps = layer_changes(a, b, most_names)
+    causes = model_changes(a, b, most_names), setup_changes(a, b)
+    symptoms = finding_changes(a, b), ending_changes(a, b), layers, loss_change(a, b)
     lines = []
-    for found in (
-        model_changes(a, b, most_names),
-        setup_changes(a, b),
-        finding_changes(a, b),
-        ending_changes(a, b),
-        layers,
-        loss_change(a, b),
-    ):
+    for found in (*causes, *symptoms):
         changes = list(found)
         lines += changes[:most_lines]
         if len(changes) > most_lines:
@@ -188,11 +185,10 @@ def _limits(a: Report, b: Report, shared_steps: bool) -> Iterator[str]:
 
 def _circumstances(a: Report, b: Report) -> Iterator[str]:
     """List changed versions and options, which are no difference in the training but may explain one."""
-    for name in ("torch", "lightning"):
-        if name in a.setup and name in b.setup and a.setup[name] != b.setup[name]:
-            yield f"Also: {name} {a.setup[name]} -> {b.setup[name]}"
+    for name, old, new in _changed(("torch", "lightning"), a.setup, b.setup):
+        yield f"Also: {name} {old} -> {new}"
     if a.package_version != b.package_version:
         yield f"Also: GradWatch {a.package_version} -> {b.package_version}"
-    for name in ("ignore", "frozen", "patience", "explain", "skip_nonfinite"):
-        if name in a.options and name in b.options and a.options[name] != b.options[name]:
-            yield f"Also: GradWatch's {name} {a.options[name]} -> {b.options[name]}"
+    options = "ignore", "frozen", "patience", "explain", "skip_nonfinite"
+    for name, old, new in _changed(options, a.option_values, b.option_values):
+        yield f"Also: GradWatch's {name} {old} -> {new}"

@@ -49,13 +49,7 @@ class Departure(NamedTuple):
 
 
 def departures(
-    spans: Sequence[Span],
-    first: Floats,
-    second: Floats,
-    progress: Sequence[Floats],
-    sizes: Sequence[int],
-    *,
-    sampled: bool,
+    spans: Sequence[Span], first: Floats, second: Floats, progress: Sequence[Floats], sizes: list[int], *, sampled: bool
 ) -> list[Departure]:
     """Find the layers that stay ten times apart to the end, or for a third of the steps.
 
@@ -99,12 +93,8 @@ def absences(spans: Sequence[Span], first: Floats, second: Floats, progress: Seq
 
 
 def _over_layers(values: Floats, quantile: float) -> Floats:
-    return np.array(
-        [
-            np.nanquantile(column, quantile, method="nearest") if np.isfinite(column).any() else 0.0
-            for column in values.T
-        ]
-    )
+    """The quantile in each bin, or 0 where nothing was measured."""
+    return np.nanquantile(np.where(np.isfinite(values).any(0), values, 0.0), quantile, axis=0, method="nearest")
 
 
 def _longest_stretch(layer: int, spans: Sequence[Span], gaps: Floats, own: Floats, sampled: bool) -> Departure | None:
@@ -160,10 +150,11 @@ def layer_changes(a: Report, b: Report, most_names: int) -> tuple[list[str], boo
         if a.step != b.step:  # the model as a whole may have changed in the rest of the longer run's bin
             progress[0][-1:] = progress[1][-1:] = 1
         layers = [sizes.get(name, sys.maxsize) for name in known]
-        skips_steps = any(run.options.get("check_every_n_steps", 1) != 1 for run in (a, b))
+        skips_steps = any(run.option_values.get("check_every_n_steps", 1) != 1 for run in (a, b))
         found += departures(spans, first, second, progress, layers, sampled=what == "update" or skips_steps)
         for group in _alike(found):
-            subject = _subject(known, [departure.layer for departure in group], b, most_names)
+            chosen = [known[departure.layer] for departure in group]
+            subject = "every layer" if len(chosen) == len(known) > 2 else name_layers(b, chosen, most_names)
             lines.append((_weight(group, len(known), what), f"{what} of {subject}: {_words(group)}"))
     return [line for _, line in sorted(lines, key=lambda line: -line[0])], shared
 
@@ -209,10 +200,6 @@ def _weight(group: Sequence[Departure], layers: int, what: str) -> float:
     return orders + (0.5 if what == "gradient" else 0) + (1 if len(group) < layers else 0)
 
 
-def _subject(layers: Sequence[str], chosen: Sequence[int], run: Report, most: int) -> str:
-    return "every layer" if len(chosen) == len(layers) > 2 else name_layers(run, [layers[at] for at in chosen], most)
-
-
 def _words(group: Sequence[Departure]) -> str:
     orders = sorted(one.orders for one in group)
     first = min(group, key=lambda one: one.step)
@@ -221,11 +208,7 @@ def _words(group: Sequence[Departure]) -> str:
         when += f", until step {max(one.until or 0 for one in group)}"
     if math.isinf(orders[0]):
         return f"None or zero in {'B' if orders[0] < 0 else 'A'}, {when}"
-    return f"{_factor(orders)} in B, {when}"
-
-
-def _factor(orders: Sequence[float]) -> str:
     sizes = sorted(map(abs, orders))
     shown = (sizes[0], sizes[-1]) if sizes[-1] - sizes[0] > _ALIKE_ORDERS else (sizes[len(sizes) // 2],)
     factors = " to ".join(format_number(float(f"{10 ** min(size, 300):.2g}")) for size in shown)
-    return f"{factors} times {'smaller' if orders[0] < 0 else 'larger'}"
+    return f"{factors} times {'smaller' if orders[0] < 0 else 'larger'} in B, {when}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -64,12 +64,8 @@ def _of_models(a: dict[str, Parameter], b: dict[str, Parameter]) -> Iterator[tup
         elif old.optimized != new.optimized and new.requires_grad:
             yield "now in an optimizer" if new.optimized else "no longer in an optimizer", "", name
     # A sharded run records only sizes.
-    has_shapes = all(_has_shapes(model.values()) for model in (a, b))
+    has_shapes = all(any(len(parameter.shape) != 1 for parameter in model.values()) for model in (a, b))
     for name, old, new in both:
         if math.prod(old.shape) != math.prod(new.shape) or (has_shapes and old.shape != new.shape):
             yield "reshaped", f"{list(old.shape)} -> {list(new.shape)}", name
     yield from (("dtype", f"{old.dtype} -> {new.dtype}", name) for name, old, new in both if old.dtype != new.dtype)
-
-
-def _has_shapes(parameters: Iterable[Parameter]) -> bool:
-    return any(len(parameter.shape) != 1 for parameter in parameters)

@@ -121,25 +121,6 @@ class _Layers:
     update_rms: dict[str, list[float | None]]
 
 
-@dataclass
-class _Stored:
-    """The fields of `report.json` that the commands use. Those with a default are missing from reports of 0.1.0."""
-
-    package_version: str
-    step: int
-    outcome: str
-    verdict: str
-    findings: list[Finding]
-    history: _History
-    interrupted: bool = False
-    colour: str = ""
-    checks: list[str] | None = None
-    model: dict[str, Parameter] | None = None
-    layers: _Layers | None = None
-    setup: dict[str, Any] = field(default_factory=dict)
-    options: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-
 class Series(NamedTuple):
     """Some named values over bins of steps. NaN was not measured."""
 
@@ -147,33 +128,40 @@ class Series(NamedTuple):
     rows: dict[str, Floats]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
-    """One run."""
+    """One run: the fields of `report.json` that the commands use. Those with a default are missing from 0.1.0."""
 
     path: str
     package_version: str
     step: int
-    ending: str
-    """How the run ended, such as "finished at step 99"."""
-    has_failed: bool
-    """An exception ended it, and no signal."""
+    outcome: str
     verdict: str
-    colour: str
-    """That of the verdict. It is empty for a report from before 0.3.0."""
-    checks: list[str] | None
     findings: list[Finding]
     """The findings, without those that a more severe one has superseded."""
-    grad_norm: Series
-    loss: Series
-    rates: dict[str, Series]
-    model: dict[str, Parameter] | None
-    optimizers: list[Optimizer] | None
-    setup: dict[str, Any]
-    options: dict[str, Any]
-    gradients: Series | None
-    """The gradients and the updates have a row for each layer."""
-    updates: Series | None
+    history: _History
+    interrupted: bool = False
+    colour: str = ""
+    """That of the verdict. It is empty for a report from before 0.3.0."""
+    checks: list[str] | None = None
+    model: dict[str, Parameter] | None = None
+    layers: _Layers | None = None
+    setup: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Everything is derived at once, so that a damaged file fails while it is read."""
+        self.grad_norm = _curve(self.history.grad_norm)
+        self.loss = _curve(self.history.loss)
+        self.rates = {label: _curve(points) for label, points in self.history.lr.items()}
+        self.optimizers = msgspec.convert(self.setup.pop("optimizers", None), list[Optimizer] | None)
+        self.option_values = {name: setting["value"] for name, setting in self.options.items()}
+        # These two have a row for each layer.
+        self.gradients = _table(self.layers.steps, self.layers.grad_rms) if self.layers else None
+        self.updates = _table(self.layers.steps, self.layers.update_rms) if self.layers else None
+        ending = "was interrupted at" if self.interrupted else _ENDINGS.get(self.outcome, "ended at")
+        self.ending = f"{ending} step {self.step}"
+        self.has_failed = self.outcome == "failed" and not self.interrupted  # by an exception, and no signal
 
     def ran(self, check: str) -> bool:
         return self.checks is None or check in self.checks or check == INTERNAL_ERROR
@@ -204,44 +192,18 @@ def read_report(run: str) -> Report:
     if schema != REPORT_SCHEMA:
         raise BadReport(f"{path} is not a GradWatch report: its schema_version is {schema!r:.40}")
     try:
-        return _parsed(path, data)
+        report = msgspec.convert({**data, "path": path}, Report)
     except (msgspec.ValidationError, KeyError, ValueError) as error:
         raise BadReport(f"{path} is damaged: {error!s:.200}") from None
+    stored = zip(report.findings, data["findings"], strict=True)
+    report.findings = [one for one, item in stored if not _was_superseded(one, item.get("state"), report.findings)]
+    return report
 
 
-def _parsed(path: str, data: Mapping[str, Any]) -> Report:
-    stored = msgspec.convert(data, _Stored)
-    layers = stored.layers
-    ending = "was interrupted at" if stored.interrupted else _ENDINGS.get(stored.outcome, "ended at")
-    states = [item.get("state") for item in data["findings"]]
-    return Report(
-        path=path,
-        package_version=stored.package_version,
-        step=stored.step,
-        ending=f"{ending} step {stored.step}",
-        has_failed=stored.outcome == "failed" and not stored.interrupted,
-        verdict=stored.verdict,
-        colour=stored.colour,
-        checks=stored.checks,
-        findings=[
-            finding
-            for finding, state in zip(stored.findings, states, strict=True)
-            if not (state == "superseded" if state else _was_superseded(finding, stored.findings))
-        ],
-        grad_norm=_curve(stored.history.grad_norm),
-        loss=_curve(stored.history.loss),
-        rates={label: _curve(points) for label, points in stored.history.lr.items()},
-        model=stored.model,
-        optimizers=msgspec.convert(stored.setup.pop("optimizers", None), list[Optimizer] | None),
-        setup=stored.setup,
-        options={name: setting["value"] for name, setting in stored.options.items()},
-        gradients=_table(layers.steps, layers.grad_rms) if layers else None,
-        updates=_table(layers.steps, layers.update_rms) if layers else None,
-    )
-
-
-def _was_superseded(mild: Finding, findings: Sequence[Finding]) -> bool:
+def _was_superseded(mild: Finding, state: str | None, findings: Sequence[Finding]) -> bool:
     """Reports before 0.3.0 do not store a finding's state, so it is worked out from the later ones."""
+    if state:
+        return state == "superseded"
     worse = [f for f in findings if f.check == mild.check and f.severity.rank > mild.severity.rank]
     worse = [f for f in worse if f.step >= mild.step and mild.resolved_at is None]
     if mild.params:
@@ -263,14 +225,11 @@ def align(a: Series, b: Series, names: Sequence[str], *, exactly: bool = False) 
 
     The longer run has wider bins, and the other may cover only the start of the last one. `exactly` drops that.
     """
-    tables = [
-        np.array([series.rows[name] for name in names]).reshape(len(names), len(series.spans)) for series in (a, b)
-    ]
+    runs = a, b
+    tables = [np.array([run.rows[name] for name in names]).reshape(len(names), len(run.spans)) for run in runs]
     spans, columns = [], []
     for members in _overlapping(a.spans, b.spans):
-        hulls = [
-            (series.spans[own[0]][0], series.spans[own[-1]][1]) for series, own in zip((a, b), members, strict=True)
-        ]
+        hulls = [(run.spans[own[0]][0], run.spans[own[-1]][1]) for run, own in zip(runs, members, strict=True)]
         if hulls[0] == hulls[1] or not exactly:
             spans.append((max(hulls[0][0], hulls[1][0]), min(hulls[0][1], hulls[1][1])))
             columns.append([_mean(*part) for part in zip(tables, (a.spans, b.spans), members, strict=True)])
@@ -282,9 +241,8 @@ def _overlapping(first: Sequence[Span], second: Sequence[Span]) -> list[tuple[li
     """Groups of bins that overlap, as positions in each list. Those that only one run has are dropped."""
     groups: list[tuple[list[int], list[int]]] = []
     reach = -1
-    for (start, last), side, position in sorted(
-        (span, side, position) for side, spans in enumerate((first, second)) for position, span in enumerate(spans)
-    ):
+    bins = [(span, side, at) for side, spans in enumerate((first, second)) for at, span in enumerate(spans)]
+    for (start, last), side, position in sorted(bins):
         if start > reach or not groups:
             groups.append(([], []))
         groups[-1][side].append(position)
@@ -303,7 +261,6 @@ def show(report: Report) -> tuple[list[str], bool]:
     """The lines to print, of which the last but one is the verdict, and whether an error or a warning is open."""
     lines = []
     for finding in sorted(worst_first(report.findings), key=lambda finding: finding.severity is Severity.NOTE):
-        headline, *details = str(finding).split("\n")
-        lines += [headline, *details, f"  reported at step {finding.step}", ""]
+        lines += [*str(finding).split("\n"), f"  reported at step {finding.step}", ""]
     lines += [f"GradWatch: {report.verdict}", f"The run {report.ending}: {report.path}"]
     return lines, any(finding.resolved_at is None for finding in report.faults)
