@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -38,6 +38,10 @@ _OPTIONS = {"explain": "always", "report": False, "verbose": False}
 _EPOCHS_FOR_SCHEDULERS = 1000
 """The fit ends after one step, but a schedule that is sized by the run must not be empty."""
 _STARTS_IN_THE_LOSS = "the model's results are finite, and the gradient that came back to them is not"
+_DIFFERS = "the module's code differs, or the fault needs its device, compiling, other ranks or state outside the file"
+_LACKS_WEIGHTS = (
+    "the file has no weights, as the run was sharded, so load a checkpoint from near that step into the module"
+)
 
 
 def replay(path: str | os.PathLike[str], module: nn.Module) -> list[Finding]:
@@ -62,18 +66,10 @@ def replay(path: str | os.PathLike[str], module: nn.Module) -> list[Finding]:
         raise TypeError(f"{path} is a Trainer's step, so replay needs the LightningModule, got {type(module).__name__}")
     copy = eager_copy(module)
     device = next((param.device for param in copy.parameters()), torch.device("cpu"))
-    restore = partial(_restore, path, saved, copy)
     with global_state_restored(device), modes.eagerly():
-        findings = (_in_a_trainer if saved["loop"] == "trainer" else _in_a_plain_loop)(saved, copy, device, restore)
+        findings = (_in_a_trainer if saved["loop"] == "trainer" else _in_a_plain_loop)(path, saved, copy, device)
     if not any(finding.check == NonFiniteGrad.name for finding in findings):
-        why = (
-            "the module's code differs, or the fault needs its device, compiling, other ranks or state outside the file"
-        )
-        if saved.get("weights") is None:
-            why = (
-                "the file has no weights, as the run was sharded, "
-                "so load a checkpoint from near that step into the module"
-            )
+        why = _LACKS_WEIGHTS if saved.get("weights") is None else _DIFFERS
         raise ValueError(f"step {saved['step']} in {path} does not fail again: {why}")
     return Findings(replace(finding, step=saved["step"], since=saved["step"]) for finding in findings)
 
@@ -97,7 +93,7 @@ def _restore(path: object, saved: dict[str, Any], copy: nn.Module) -> None:
         part.training = unwrapped(name) not in saved["in_eval_mode"]
 
 
-def _in_a_trainer(saved: dict[str, Any], copy: Any, device: torch.device, restore: Callable[[], None]) -> list[Finding]:
+def _in_a_trainer(path: object, saved: dict[str, Any], copy: Any, device: torch.device) -> list[Finding]:
     batches, package = saved["batches"], package_of(copy)
 
     class Positioned(package.Trainer):  # type: ignore[misc, name-defined]
@@ -111,7 +107,7 @@ def _in_a_trainer(saved: dict[str, Any], copy: Any, device: torch.device, restor
 
         def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
             if batch_idx == 0:
-                restore()
+                _restore(path, saved, copy)
             set_from_tensors(batches[batch_idx]["random_state"], device)
             trainer.should_stop = batch_idx == len(batches) - 1
 
@@ -129,8 +125,7 @@ def _in_a_trainer(saved: dict[str, Any], copy: Any, device: torch.device, restor
 
     # The batches have been through the transfer hooks already.
     copy.training_step = with_its_index
-    copy.on_before_batch_transfer = _first
-    copy.on_after_batch_transfer = _first
+    copy.on_before_batch_transfer = copy.on_after_batch_transfer = _first
     watcher = Watching(parse_options(Job, strict=NonFiniteGrad.name, **_OPTIONS))
     place = {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
     with tempfile.TemporaryDirectory() as folder, no_warnings():
@@ -150,20 +145,17 @@ def _in_a_trainer(saved: dict[str, Any], copy: Any, device: torch.device, restor
     return [finding for finding in watcher.findings if finding.check != NotObserved.name]
 
 
-def _in_a_plain_loop(
-    saved: dict[str, Any], copy: Any, device: torch.device, restore: Callable[[], None]
-) -> list[Finding]:
+def _in_a_plain_loop(path: object, saved: dict[str, Any], copy: Any, device: torch.device) -> list[Finding]:
     """The loss lies outside the model, so the gradients that came back from it are taken from the file."""
-    restore()
+    _restore(path, saved, copy)
     optimizer = torch.optim.SGD(copy.parameters(), lr=0.0)
     dtype = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(saved["precision"])
     watched = watch(copy, optimizer)
     watched._options = replace(parse_options(Job, **_OPTIONS), runs_eagerly=True)
     with watched:
         for kept in (kept for kept in saved["batches"] if kept["gradients"]):
-            args, kwargs, gradients = map_leaves(
-                (kept["args"], kept["kwargs"], kept["gradients"]), Tensor, lambda t: t.to(device)
-            )
+            stored = kept["args"], kept["kwargs"], kept["gradients"]
+            args, kwargs, gradients = map_leaves(stored, Tensor, lambda tensor: tensor.to(device))
             set_from_tensors(kept["random_state"], device)
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
                 results = tensors_in(copy(*args, **kwargs))

@@ -61,9 +61,8 @@ class KeptBatches:
         self._random_state = random_state_reader(device) if options.capture or options.explain == "replay" else tuple
 
     def add(self, data: Any, index: int, epoch: int) -> None:
-        self.batches.append(
-            Batch(data, index, self._random_state(), data.copy() if type(data) is dict else None, epoch)
-        )
+        entries = data.copy() if type(data) is dict else None
+        self.batches.append(Batch(data, index, self._random_state(), entries, epoch))
 
     def batch_ends(self, loss: Tensor | None) -> None:
         """The step goes on with another batch. `loss` has no graph."""
@@ -90,7 +89,7 @@ def parts_of(batch: Any) -> list[Any]:
     return [value for _, value in walk(batch)]
 
 
-def nonfinite_field(batch: Any) -> tuple[str, tuple[int, ...]] | None:
+def nonfinite_field(batch: Any) -> tuple[str, tuple[int, ...]]:
     """Find the first part of a batch that holds a NaN or Inf. Returns it as an expression, with the rows that do."""
     for path, value in walk(batch, "batch"):
         if isinstance(value, Tensor):
@@ -100,7 +99,7 @@ def nonfinite_field(batch: Any) -> tuple[str, tuple[int, ...]] | None:
         is_numeric = isinstance(value, (float, np.ndarray)) and np.asarray(value).dtype.kind in "fc"
         if is_numeric and not np.isfinite(value).all():
             return path, _rows(torch.as_tensor(~np.isfinite(value)))
-    return None
+    return "", ()
 
 
 def _rows(bad: Tensor) -> tuple[int, ...]:
@@ -151,8 +150,7 @@ class TrainerBatches:
         for batch in [kept.at_fault] if kept.at_fault else kept.aside.get(step, kept.batches):
             # Lightning has divided it by the batches of the step.
             loss = None if batch.loss is None else loss_value(batch.loss) * trainer.accumulate_grad_batches
-            field, rows = nonfinite_field(batch.as_it_came) or ("", ())
-            each.append(BatchFacts(batch.epoch, batch.index, loss, field, rows))
+            each.append(BatchFacts(batch.epoch, batch.index, loss, *nonfinite_field(batch.as_it_came)))
         return next((facts for facts in each if facts.is_bad), each[-1] if each else None)
 
     def for_capture(self) -> dict[str, Any]:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import UserDict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import fsspec
@@ -25,45 +23,31 @@ from ..naming import listing
 from ..observe.run import Run
 from ..observe.state import CurrentStep, LiveModel
 from ..outputs.files import Folder, free_name
+from ..record.params import Params
 from ..record.step import NonFinite
 
 FORMAT = 1
 _MARK = "gradwatch_capture"
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
-_FIELDS = {
-    "loop": str,
-    "batches": list,
-    "precision": str,
-    "step": int,
-    "shapes": dict,
-    "trainable": list,
-    "in_eval_mode": list,
-}
+_STEP_FIELDS = {"loop": str, "batches": list, "precision": str, "step": int}
+_FIELDS = {**_STEP_FIELDS, "shapes": dict, "trainable": list, "in_eval_mode": list}
 
 
 def capture_name(step: int, rank: int) -> str:
     return f"capture_step{step}_rank{rank}.pt"
 
 
-def write_capture(
-    folder: str, step: int, rank: int, content: dict[str, Any], model: nn.Module, sizes: Mapping[str, int] | None
-) -> str:
-    """Returns the file's name. A sharded model has only its `sizes` saved, as no rank holds the weights."""
-    tensors = named_tensors(model) if sizes is None else {}
-    content = {
-        **content,
-        _MARK: FORMAT,
-        "step": step,
-        "rank": rank,
-        "batches": _storable(content["batches"]),
-        "weights": {name: tensor.detach().cpu() for name, tensor in tensors.items()} if sizes is None else None,
-        "shapes": {name: list(t.shape) for name, t in tensors.items()}
-        if sizes is None
-        else {name: [size] for name, size in sizes.items()},
-        "trainable": [unwrapped(name) for name, param in model.named_parameters() if param.requires_grad],
-        "in_eval_mode": [unwrapped(name) for name, module in model.named_modules() if not module.training],
-    }
-    return Folder(folder).write_new(capture_name(step, rank), partial(torch.save, content))
+def _model_state(run: Run, params: Params) -> dict[str, Any]:
+    """A sharded model has only its sizes saved, as no rank holds the weights."""
+    if run.shards:
+        weights = None
+        shapes = {params.names[slot]: [int(params.size[slot])] for slot in np.flatnonzero(~params.is_buffer)}
+    else:
+        weights = {name: tensor.detach().cpu() for name, tensor in named_tensors(run.model).items()}
+        shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
+    trainable = [unwrapped(name) for name, param in run.model.named_parameters() if param.requires_grad]
+    in_eval_mode = [unwrapped(name) for name, module in run.model.named_modules() if not module.training]
+    return {"weights": weights, "shapes": shapes, "trainable": trainable, "in_eval_mode": in_eval_mode}
 
 
 def read_capture(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -74,10 +58,8 @@ def read_capture(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise ValueError(f"{path} is damaged, or is no capture: {type(error).__name__}") from error
     if not isinstance(content, dict) or not isinstance(content.get(_MARK), int):
         raise ValueError(f"{path} is not a file that `capture=True` wrote")
-    if content[_MARK] > FORMAT:
-        raise ValueError(
-            f"{path} has format {content[_MARK]}, and this version reads format {FORMAT}: upgrade the package"
-        )
+    if (found := content[_MARK]) > FORMAT:
+        raise ValueError(f"{path} has format {found}, and this version reads format {FORMAT}: upgrade the package")
     if bad := [name for name, kind in _FIELDS.items() if not isinstance(content.get(name), kind)]:
         raise ValueError(f"{path} is damaged: its field {bad[0]!r} is missing or of the wrong type")
     return content
@@ -112,7 +94,7 @@ class _Account:
     began: bool
     finding: Finding | None
     folder: str
-    """Return the folder of the reports. Only rank 0 knows it."""
+    """The folder of the reports. Only rank 0 knows it."""
     taken: set[str]
     """The files that were in that folder before any rank wrote its capture."""
 
@@ -124,12 +106,12 @@ class FailingSteps:
         self._live = live
         self._step = step
         self._seen = 0
-        self._capture_is_due = self._live.options.capture
+        self._capture_is_due = live.options.capture
 
     def follow_up(self, event: NonFinite, entry: Entry | None, on_every_rank: bool) -> None:
         """`entry` is the one that the event has just opened on this rank, if it has."""
         run = self._live.run
-        self._seen = self._seen + 1
+        self._seen += 1
         rank = run.ranks.rank if run.ranks else 0
         folder = self._folder() if self._capture_is_due and (rank == 0 or not on_every_rank) else ""
         at_fault, taken = [rank], _names_in(folder)
@@ -145,10 +127,8 @@ class FailingSteps:
             self._capture_is_due = False
             if rank in at_fault:
                 self._capture(folder or self._folder(), rank, entry)
-            elif entry and folder:
-                _point_to(
-                    entry, f"{folder}/{free_name(capture_name(self._step.number, at_fault[0]), taken)}", self._live.run
-                )
+            elif folder:
+                self._point_to(entry, folder, free_name(capture_name(self._step.number, at_fault[0]), taken))
 
     def _folder(self) -> str:
         batches = self._live.run.batches
@@ -158,23 +138,23 @@ class FailingSteps:
             return "gradwatch"
 
     def _capture(self, folder: str, rank: int, entry: Entry | None) -> None:
-        params = self._live.params
-        if self._live.run.batches is None:
+        run, step = self._live.run, self._step.number
+        if run.batches is None:
             return
-        sizes = dict(compress(zip(params.names, params.size.tolist(), strict=True), ~params.is_buffer))
         try:
-            content = self._live.run.batches.for_capture()
-            name = write_capture(
-                folder, self._step.number, rank, content, self._live.run.model, sizes if self._live.run.shards else None
-            )
+            content = {**run.batches.for_capture(), _MARK: FORMAT, "step": step, "rank": rank}
+            content.update(batches=_storable(content["batches"]), **_model_state(run, self._live.params))
+            name = Folder(folder).write_new(capture_name(step, rank), partial(torch.save, content))
         except Exception as error:
-            warn(
-                f"GradWatch could not capture step {self._step.number}, and goes on without: "
-                f"{type(error).__name__}: {error}"
-            )
-            return
+            warn(f"GradWatch could not capture step {step}, and goes on without: {type(error).__name__}: {error}")
+        else:
+            self._point_to(entry, folder, name)
+
+    def _point_to(self, entry: Entry | None, folder: str, name: str) -> None:
         if entry:
-            _point_to(entry, f"{folder}/{name}", self._live.run)
+            without = ", without the weights, which are sharded" if self._live.run.shards else ""
+            hint = f"the step is saved for `replay` in {without_password(f'{folder}/{name}')}{without}"
+            entry.finding = replace(entry.finding, help=f"{entry.finding.help}; {hint}")
 
 
 def _names_in(folder: str) -> set[str]:
@@ -194,10 +174,3 @@ def _adopt(entry: Entry, began: dict[int, _Account]) -> None:
     theirs = next((finding for finding in known if finding.location), known[0] if known else entry.finding)
     ranks = f"{'rank' if len(began) == 1 else 'ranks'} {listing(list(map(str, began)), most=8)}"
     entry.finding = replace(theirs, cause=f"{theirs.cause}; it began on {ranks}")
-
-
-def _point_to(entry: Entry, path: str, run: Run) -> None:
-    without = ", without the weights, which are sharded" if run.shards else ""
-    entry.finding = replace(
-        entry.finding, help=f"{entry.finding.help}; the step is saved for `replay` in {without_password(path)}{without}"
-    )

@@ -26,15 +26,12 @@ class ForwardPasses:
 
     def __init__(self, model: nn.Module, folder: Callable[[], str], boundary: Boundary) -> None:
         self.passes: deque[dict[str, Any]] = deque(maxlen=_MAX_PASSES)
-        self._folder = folder
-        self._boundary = boundary
+        self.folder = folder
         self._precision = "32-true"
         self._device = next((param.device for param in model.parameters()), torch.device("cpu"))
         self._random_state = random_state_reader(self._device)
-        starts, ends = (
-            torch.compiler.disable(partial(boundary.run, _PART, hook)) for hook in (self._starts, self._ends)
-        )
-        self._wrapper = CallWrapper(model, starts, ends)
+        hooks = (torch.compiler.disable(partial(boundary.run, _PART, hook)) for hook in (self._starts, self._ends))
+        self._wrapper = CallWrapper(model, *hooks)
 
     def remove(self) -> None:
         self._wrapper.remove()
@@ -49,14 +46,10 @@ class ForwardPasses:
         batches = [{**kept, "random_state": as_tensors(kept["random_state"], self._device)} for kept in self.passes]
         return {"loop": "plain", "batches": batches, "precision": self._precision}
 
-    def folder(self) -> str:
-        return self._folder()
-
     def _starts(self, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
-            self.passes.append(
-                {"args": args, "kwargs": dict(kwargs), "random_state": self._random_state(), "gradients": {}}
-            )
+            random_state = self._random_state()
+            self.passes.append({"args": args, "kwargs": dict(kwargs), "random_state": random_state, "gradients": {}})
             casts = torch.is_autocast_enabled(self._device.type)
             self._precision = _AUTOCAST[torch.get_autocast_dtype(self._device.type)] if casts else "32-true"
 

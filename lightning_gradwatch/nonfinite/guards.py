@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 
 from ..compat import modes
 from ..compat.devices import module_of
@@ -27,16 +28,14 @@ from ..observe.run import NotReplayable
 from ..trace.calls import map_leaves, tensors_in
 
 RandomState = tuple[Any, ...]
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_num_threads, torch.set_num_threads),
-    *(
-        (partial(getattr, torch.backends.cudnn, name), partial(setattr, torch.backends.cudnn, name))
-        for name in ("enabled", "benchmark", "deterministic")
-    ),
+    *((partial(getattr, cudnn, name), partial(setattr, cudnn, name)) for name in _CUDNN_FLAGS),
 ]
 
 
@@ -98,9 +97,7 @@ def set_from_tensors(states: Mapping[str, Tensor], device: torch.device) -> None
 
 MAX_BYTES = 256 << 20
 HAS_COLLECTIVES = "the step has collectives of its own"
-_RAW_ACCESS = frozenset(
-    {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_"}
-)
+_RAW_ACCESS = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_"}
 
 
 class WriteGuard(DispatchMode):

@@ -54,9 +54,8 @@ class TrainerReplayer:
                 trace, loss = self._replay(batch, Subject(watched), {})
                 if (origin := first_nonfinite(trace, slots)) is None:
                     continue
-                if origin.from_state or (
-                    _comes_from_outside(origin, batch) and _holds_nan(self._trainer.lightning_module)
-                ):
+                module = self._trainer.lightning_module
+                if origin.from_state or (_comes_from_outside(origin, batch) and _holds_nan(module)):
                     reason = "the module holds a value that is not finite, which this very step may have made so"
                 elif batch.loss is not None and loss is not None and _is_finite(loss) != _is_finite(batch.loss):
                     reason = "running it again gave another loss"
@@ -71,25 +70,21 @@ class TrainerReplayer:
             raise NotReplayable("the step fetches its own data")
         if hooks.others_watch_every_module():
             raise NotReplayable("a global module hook would see the step twice")
-        layers = self._trainer.lightning_module.modules()
-        if self._trainer.world_size > 1 and any(
-            isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in layers
-        ):
+        synced = (layer for layer in self._trainer.lightning_module.modules() if isinstance(layer, nn.SyncBatchNorm))
+        if self._trainer.world_size > 1 and any(layer.training for layer in synced):
             raise NotReplayable(HAS_COLLECTIVES)
         with global_state_restored(self._device), no_warnings(), torch.enable_grad(), modes.eagerly():
             yield
 
-    def _replay(
-        self, batch: Batch, subject: Subject, slots_of_module: Mapping[int, Sequence[int]]
-    ) -> tuple[Trace, Any]:
+    def _replay(self, batch: Batch, subject: Subject, module_slots: Mapping[int, Sequence[int]]) -> tuple[Trace, Any]:
         try:
             copies = SharingCopies(self._trainer)
             state = set(copies.aliases)
             data, tensors = copies.of(batch.as_it_came), [copies.of(tensor) for tensor in subject.watched]
         except (TypeError, RuntimeError) as error:  # it holds a lock, a generator or an open file
             raise NotReplayable(f"`copy.deepcopy` of the module or the batch fails ({error})") from error
-        layers = (layer for layer in self._trainer.lightning_module.modules() if id(layer) in slots_of_module)
-        slots_of_copy = {id(copies.of(layer)): slots_of_module[id(layer)] for layer in layers}
+        layers = (layer for layer in self._trainer.lightning_module.modules() if id(layer) in module_slots)
+        slots_of_copy = {id(copies.of(layer)): module_slots[id(layer)] for layer in layers}
         arguments = compat.step_arguments(self._trainer, data, batch.index)
         set_random_state(batch.random_state, self._device)
         with ExitStack() as stack:
