@@ -69,12 +69,8 @@ class Gradient:
     @property
     def cells(self) -> list[str]:
         figures = [f"{self.norm:.3g}", f"{self.max_abs:.3g}", _percent(self.zero_fraction)]
-        return [
-            printable(self.name),
-            str(list(self.shape)),
-            self.state,
-            *(["-"] * 3 if self.state == "None" else figures),
-        ]
+        shown = ["-"] * 3 if self.state == "None" else figures
+        return [printable(self.name), str(list(self.shape)), self.state, *shown]
 
 
 class Description(Mapping[str, Gradient]):
@@ -121,11 +117,10 @@ def describe(subject: nn.Module | Tensor) -> Description:
     if not isinstance(subject, Tensor):
         raise TypeError(f"describe takes a torch.nn.Module or a tensor, got {type(subject).__name__}")
     base = viewed_tensor(subject)
-    if subject.is_leaf and (base is None or not base.requires_grad or subject.grad is not None):
+    is_own_leaf = subject.is_leaf and (base is None or not base.requires_grad or subject.grad is not None)
+    if is_own_leaf or subject.retains_grad:
         return _of_leaves([("tensor", subject)])
-    if subject.retains_grad:
-        return _of_leaves([("tensor", subject)])
-    return _of_result(subject)
+    return _of_view(subject, base) if base is not None and base.is_leaf else _of_result(subject)
 
 
 def _of_leaves(named: Sequence[tuple[str, Tensor]]) -> Description:
@@ -139,31 +134,25 @@ def _of_leaves(named: Sequence[tuple[str, Tensor]]) -> Description:
     elif "None" in states:
         remark = "None means that backward() did not reach a parameter: it is unused, or the graph is cut after it."
     if states & {"None", "all zero", "non-finite"}:
-        remark = "\n".join(
-            filter(None, [remark, "To get the cause and the line, train inside `with watch(model, optimizer):`."])
-        )
+        remark = f"{remark}\nTo get the cause and the line, train inside `with watch(model, optimizer):`.".lstrip()
     return Description(rows, remark)
+
+
+def _of_view(view: Tensor, base: Tensor) -> Description:
+    grad = _gradient_of(base)
+    entries = [("the whole parameter", base, grad)]
+    if grad is not None and grad.layout is torch.strided and (grad.stride(), base.dtype) == (base.stride(), view.dtype):
+        offset = grad.storage_offset() + view.storage_offset() - base.storage_offset()
+        entries.insert(0, ("its part of the parameter", view, grad.as_strided(view.shape, view.stride(), offset)))
+    remark = (
+        "This is a slice or view of a parameter, not a leaf tensor, so its own .grad is always None.\n"
+        "The gradient is in the whole parameter: write `param.grad[index]`, not `param[index].grad`."
+    )
+    return Description(_rows(entries), remark)
 
 
 def _of_result(tensor: Tensor) -> Description:
     """Describe a tensor that autograd keeps no gradient for."""
-    base = viewed_tensor(tensor)
-    if base is not None and base.is_leaf:
-        grad = _gradient_of(base)
-        entries: list[tuple[str, Tensor, Tensor | None]] = []
-        if (
-            grad is not None
-            and grad.layout is torch.strided
-            and grad.stride() == base.stride()
-            and base.dtype == tensor.dtype
-        ):
-            offset = grad.storage_offset() + tensor.storage_offset() - base.storage_offset()
-            entries = [("its part of the parameter", tensor, grad.as_strided(tensor.shape, tensor.stride(), offset))]
-        remark = (
-            "This is a slice or view of a parameter, not a leaf tensor, so its own .grad is always None.\n"
-            "The gradient is in the whole parameter: write `param.grad[index]`, not `param[index].grad`."
-        )
-        return Description(_rows([*entries, ("the whole parameter", base, grad)]), remark)
     behind = leaves([tensor])
     entries = [(f"leaf {at}", leaf, _gradient_of(leaf)) for at, leaf in enumerate(behind[:_MAX_LEAVES])]
     maker = tensor.grad_fn.name() if tensor.grad_fn else "an operation"
@@ -209,19 +198,16 @@ def _state(grad: Tensor, largest: float, zeros: float, tiny: bool) -> tuple[str,
     if largest == 0:
         return "all zero", ""
     if tiny:
-        return (
-            "tiny",
-            "not zero, but too small to learn from; that is normal for a bias that a later normalisation cancels",
-        )
+        detail = "not zero, but too small to learn from; that is normal for a bias that a later normalisation cancels"
+        return "tiny", detail
     if zeros == 0:
         return "fine", ""
     first, empty = zero_pattern(grad)
     detail = f"not all zero: {_percent(zeros)} of the entries are, and the first that is not is at {list(first)}"
     names = ("rows", "columns") if grad.ndim == 2 else ("slices along dimension 0", "slices along dimension 1")
     if whole := [f"{n:,} of {total:,} {noun}" for n, total, noun in zip(empty, grad.shape, names, strict=False) if n]:
-        detail += (
-            f"\n{' and '.join(whole)} are wholly zero, which is normal for blank inputs, idle units and unused rows"
-        )
+        which = " and ".join(whole)
+        detail += f"\n{which} are wholly zero, which is normal for blank inputs, idle units and unused rows"
         detail += "\na printed tensor shows only its corners" if grad.numel() > 1000 else ""
     elif empty:
         detail += "\nno whole row or column is zero"

@@ -31,10 +31,8 @@ def printable(line: str) -> str:
 def installed_path(path: str) -> str:
     """Return a file's path within the folder of installed packages, or an empty string if it lies in none."""
     # Layered environments put the site folders of others on `sys.path`, where `site` does not list them.
-    folders = [
-        sysconfig.get_path("purelib"),
-        *(one for one in map(str, sys.path) if os.path.basename(one) in _SITE_NAMES),
-    ]
+    sites = [folder for folder in map(str, sys.path) if os.path.basename(folder) in _SITE_NAMES]
+    folders = [sysconfig.get_path("purelib"), *sites]
     return next((path[len(folder) + 1 :] for folder in folders if path.startswith(folder + os.sep)), "")
 
 

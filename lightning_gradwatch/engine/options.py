@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from ..checks import ALL_NAMES, CHECKS, checks_of
@@ -13,7 +13,7 @@ from ..checks.not_observed import NotObserved
 from ..errors import INTERNAL_ERROR
 from ..findings import Severity
 from ..options.patterns import Ignore, Pattern
-from ..options.schema import ARGUMENT, DEFAULT, OPTIONS, Options, Setting
+from ..options.schema import ARGUMENT, DEFAULT, OPTIONS, Options, Setting, joined
 from ..options.sources import from_environment, from_project_file
 from ..record.facts import Fact, Job
 
@@ -35,7 +35,7 @@ def parse_ignore(text: str, scope: Iterable[str]) -> Ignore:
 
 
 def unknown_check(name: str) -> str:
-    close = difflib.get_close_matches(name, ALL_NAMES, n=1)
+    close = get_close_matches(name, ALL_NAMES, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     return f"the unknown check {name!r}{hint}; the checks are: {', '.join(ALL_NAMES)}"
 
@@ -45,9 +45,7 @@ def closest(text: str, names: Sequence[str]) -> list[str]:
     candidates = {name[: cut.start()] for name in names for cut in re.finditer(r"\.|$", name)}
     wanted = text.strip("*.")
     inside = sorted((name for name in candidates if name.endswith("." + wanted)), key=lambda name: (len(name), name))
-    similar = difflib.get_close_matches(wanted, candidates, n=3) or difflib.get_close_matches(
-        wanted, candidates, n=3, cutoff=0
-    )
+    similar = get_close_matches(wanted, candidates) or get_close_matches(wanted, candidates, cutoff=0)
     return list(dict.fromkeys([*inside, *similar]))[:3]
 
 
@@ -62,11 +60,10 @@ def unmatched(options: Options, names: Callable[[], Sequence[str]]) -> list[str]
     complaints = []
     for option, text, pattern in wanted:
         if not pattern.matches(known):
-            checks = difflib.get_close_matches(text, ALL_NAMES, n=1) if option == "ignore" else []
+            checks = get_close_matches(text, ALL_NAMES, n=1) if option == "ignore" else []
             near = ", ".join(map(repr, [*checks, *closest(pattern.text, known)]))
-            complaints.append(
-                f"GradWatch: the {option} entry {text!r} matches nothing in the model; the closest are {near}"
-            )
+            complaint = f"the {option} entry {text!r} matches nothing in the model; the closest are {near}"
+            complaints.append(f"GradWatch: {complaint}")
     return complaints
 
 
@@ -163,7 +160,7 @@ def _settle(jobs: frozenset[Job], layers: ChainMap[str, Setting]) -> Options:
     own_patterns: set[str] = set()
     for name, option in OPTIONS.items():
         if option.adds_up and name in layers:
-            settings[name] = _added_up(name, [layer[name] for layer in layers.maps if name in layer])
+            settings[name] = _added_up([layer[name] for layer in layers.maps if name in layer])
             own_patterns.update(layers[name].value if layers[name].source == ARGUMENT else ())
     skip, every = settings["skip_nonfinite"], settings["check_every_n_steps"]
     if skip.value and every.value > 1:
@@ -198,11 +195,9 @@ def _build(jobs: frozenset[Job], settings: Mapping[str, Setting], **derived: Any
     )
 
 
-def _added_up(name: str, settings: Sequence[Setting]) -> Setting:
-    merge = OPTIONS[name].merge
-    assert merge
+def _added_up(settings: Sequence[Setting]) -> Setting:
     sources = dict.fromkeys(source for setting in settings for source in setting.source.split("; "))
-    return Setting(merge([setting.value for setting in settings]), "; ".join(sources))
+    return Setting(joined([setting.value for setting in settings]), "; ".join(sources))
 
 
 def _merged(name: str, parts: Sequence[Options]) -> Setting:
@@ -210,7 +205,7 @@ def _merged(name: str, parts: Sequence[Options]) -> Setting:
     settings = [Setting(getattr(part, name), part.sources[name]) for part in parts]
     chosen = [setting for setting in settings if setting.source != DEFAULT] or settings[:1]
     if option.adds_up:
-        return _added_up(name, chosen)
+        return _added_up(chosen)
     if option.merge is None:
         if all(setting.value == chosen[0].value for setting in settings):
             return chosen[0]

@@ -22,13 +22,8 @@ def redacted(state: Any, key: str = "") -> Any:
     """A copy in which each location has a relative path and a digest of its line, and no text has a folder."""
     if _is_location(state):
         path = Location(state["path"], 0).short.removesuffix(":0")
-        digest = state.get("digest") or text_digest(state["source"])
-        return {
-            **state,
-            "path": os.path.basename(path) if os.path.isabs(path) else path,
-            "source": "",
-            "digest": digest,
-        }
+        path = os.path.basename(path) if os.path.isabs(path) else path
+        return {**state, "path": path, "source": "", "digest": state.get("digest") or text_digest(state["source"])}
     if isinstance(state, dict):
         return {name: redacted(value, name) for name, value in state.items()}
     if isinstance(state, list):

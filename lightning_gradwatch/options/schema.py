@@ -45,7 +45,7 @@ class Option:
     @property
     def adds_up(self) -> bool:
         """Whether the values from all sources hold together, and not just the first."""
-        return self.merge is _joined
+        return self.merge is joined
 
 
 def _option(*parts: Any, **named: Any) -> Any:
@@ -56,7 +56,7 @@ def _choice(default: Any, choices: Sequence[Any], merge: Any, jobs: Sequence[Job
     return _option(default, partial(values.choice, choices=choices), values.word_from_text, merge, jobs)
 
 
-def _joined(lists: Sequence[Sequence[str]]) -> list[str]:
+def joined(lists: Sequence[Sequence[str]]) -> list[str]:
     return list(dict.fromkeys(pattern for patterns in lists for pattern in patterns))
 
 
@@ -73,8 +73,8 @@ class Options:
     """The options of a monitor or a watcher, followed by what is derived from them. `GradWatch` documents each."""
 
     strict: Any = _option(False, values.strictness, values.strictness_from_text, None, _CHECKING)
-    ignore: Sequence[str] = _option([], values.strings, values.list_from_text, _joined)
-    frozen: Sequence[str] = _option([], values.strings, values.list_from_text, _joined, [Job.CHANGE])
+    ignore: Sequence[str] = _option([], values.strings, values.list_from_text, joined)
+    frozen: Sequence[str] = _option([], values.strings, values.list_from_text, joined, [Job.CHANGE])
     patience: Any = _option(100, values.positive, values.number_from_text, None)
     log_every_n_steps: int | None = _option(None, values.positive, values.number_from_text, _shortest)
     check_every_n_steps: int = _option(1, values.positive, values.number_from_text, min)

@@ -34,8 +34,7 @@ class Stats(Mapping[str, float]):
     update_ratio: float
 
     def __getitem__(self, key: str) -> float:
-        value: float = vars(self)[key]
-        return value
+        return vars(self)[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(STAT_NAMES)
@@ -84,16 +83,8 @@ def derive(table: Floats) -> Floats:
     with np.errstate(all="ignore"):
         ratio = np.where(weight_squares > 0, np.sqrt(update_squares / weight_squares), np.nan)
         count = np.maximum(size, 1)
-        columns = [
-            np.sqrt(squares),
-            np.sqrt(squares / count),
-            total / count,
-            largest,
-            (size - nonzero) / count,
-            np.sqrt(weight_squares),
-            ratio,
-        ]
-    return np.array(columns).T
+        of_gradient = [np.sqrt(squares), np.sqrt(squares / count), total / count, largest, (size - nonzero) / count]
+        return np.array([*of_gradient, np.sqrt(weight_squares), ratio]).T
 
 
 def median(values: Floats) -> float:
@@ -118,13 +109,11 @@ class StatsTable(Mapping[str, Stats]):
         if self._version == params.version:
             return
         self._version = params.version
-        names = params.names
-        aliases = params.aliases
-        more = len(names) - len(self.names)
-        self.names = list(names)
+        more = len(params.names) - len(self.names)
+        self.names = list(params.names)
         self.sums = np.pad(self.sums, ((0, more), (0, 0)))
         self.measured, self.is_none = np.pad(self.measured, (0, more)), np.pad(self.is_none, (0, more))
-        self._slots = {name: slot for slot, group in enumerate(aliases) for name in group}
+        self._slots = {name: slot for slot, group in enumerate(params.aliases) for name in group}
 
     def set_gradients(self, slots: Ints, sums: Floats, sizes: Ints, is_none: Mask, scale: float = 1.0) -> None:
         self.sums[slots, :SIZE] = sums
