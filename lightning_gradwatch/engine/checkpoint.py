@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import base64
 import zlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any
 
 import msgspec
@@ -21,20 +20,14 @@ from ..ledger.check import Check
 from ..ledger.confirmation import Clock, Tracker
 from ..ledger.entry import Entry, State
 from ..observe.resume import Loaded
-from ..record.history import Curve, LossHistory, ParamHistory, Point, Timeline
+from ..record.history import Curve, LossHistory, Point, Timeline
 from ..record.params import Params
 from .redaction import with_sources
 from .upgrade import FORMAT, upgrade
 from .watcher import Watcher
 
-_CURVES, _CURVES_BY_OPTIMIZER = ("loss", "norms", "update_ratios"), ("rates", "norms_by_optimizer")
-_POINT = np.dtype(
-    [
-        *((name, "<i8") for name in ("first_step", "last_step", "count")),
-        *((name, "<f8") for name in ("mean", "low", "high")),
-        ("nonfinite", "?"),
-    ]
-)
+_POINT = np.dtype("<i8, <i8, <i8, <f8, <f8, <f8, ?")
+"""The fields of a `Point`, in their order."""
 
 
 def dump_timeline(timeline: Timeline, slots: Sequence[int]) -> dict[str, Any]:
@@ -42,27 +35,18 @@ def dump_timeline(timeline: Timeline, slots: Sequence[int]) -> dict[str, Any]:
     history = timeline.params
     levels, counts, states = (values[..., slots] for values in history.in_order(max(slots, default=-1) + 1))
     with np.errstate(all="ignore"):
-        halves = np.where(counts > 0, levels, 0).astype("<f2")
-    return {
-        **{name: _dump_curve(getattr(timeline, name)) for name in _CURVES},
-        **{
-            name: {label: _dump_curve(curve) for label, curve in getattr(timeline, name).items()}
-            for name in _CURVES_BY_OPTIMIZER
-        },
-        "params": {
-            "widest": history.widest,
-            "starts": sorted(history.rows),
-            "steps": [history.first_step, history.last_step],
-            "levels": _packed(halves),
-            "counts": _packed(counts.astype("<f4")),
-            "states": _packed(states.astype("i1")),
-        },
-    }
+        halves = _packed(np.where(counts > 0, levels, 0), "<f2")
+    curves = {name: value for name, value in vars(timeline).items() if name != "params"}
+    bins = {"widest": history.widest, "starts": sorted(history.rows), "steps": [history.first_step, history.last_step]}
+    arrays = {"levels": halves, "counts": _packed(counts, "<f4"), "states": _packed(states, "i1")}
+    return {**msgspec.to_builtins(curves, enc_hook=_dump_curve), "params": {**bins, **arrays}}
 
 
 def parse_timeline(saved: Mapping[str, Any], size: int) -> Timeline:
     """Read a stored timeline, whose slots are the positions among the checkpoint's `size` parameters."""
-    kept, history = saved["params"], ParamHistory()
+    curves = {part.name: saved[part.name] for part in fields(Timeline) if part.name != "params"}
+    timeline = msgspec.convert(curves, Timeline, dec_hook=lambda _, curve: _parse_curve(curve))
+    kept, history = saved["params"], timeline.params
     history.widest = _width(kept)
     history.rows = {int(start): row for row, start in enumerate(kept["starts"])}
     history.first_step, history.last_step = map(int, kept["steps"])
@@ -70,10 +54,7 @@ def parse_timeline(saved: Mapping[str, Any], size: int) -> Timeline:
     history.counts = _unpacked(kept["counts"], "<f4").reshape(shape).copy()
     history.sums = _unpacked(kept["levels"], "<f2").reshape(shape) * history.counts
     history.states = _unpacked(kept["states"], "i1").reshape(shape[1:]).copy()
-    curves: dict[str, Any] = {name: _parse_curve(saved[name]) for name in _CURVES}
-    for name in _CURVES_BY_OPTIMIZER:
-        curves[name] = defaultdict(Curve, {str(label): _parse_curve(curve) for label, curve in saved[name].items()})
-    return Timeline(history, **curves)
+    return timeline
 
 
 def restore_timeline(timeline: Timeline, saved: Timeline, slots: Sequence[int]) -> None:
@@ -89,8 +70,7 @@ def restore_timeline(timeline: Timeline, saved: Timeline, slots: Sequence[int]) 
 
 
 def _dump_curve(curve: Curve) -> dict[str, Any]:
-    rows = [tuple(getattr(point, name) for name in _POINT.names or ()) for point in curve.bins.values()]
-    return {"widest": curve.widest, "points": _packed(np.array(rows, _POINT))}
+    return {"widest": curve.widest, "points": _packed(list(map(astuple, curve.bins.values())), _POINT)}
 
 
 def _parse_curve(saved: Mapping[str, Any]) -> Curve:
@@ -103,8 +83,8 @@ def _width(saved: Mapping[str, Any]) -> int:
     return widest
 
 
-def _packed(values: npt.NDArray[Any]) -> str:
-    return base64.b64encode(zlib.compress(values.tobytes(), 1)).decode()
+def _packed(values: npt.ArrayLike, dtype: npt.DTypeLike) -> str:
+    return base64.b64encode(zlib.compress(np.asarray(values, dtype).tobytes(), 1)).decode()
 
 
 def _unpacked(text: str, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
@@ -116,15 +96,9 @@ def _unpacked(text: str, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
 
 _GRADIENT_COLUMNS = ("steps", "is_none", "had_any", "had_nonzero", "log10_rms", "best", "first")
 _STREAK_COLUMNS = ("absent", "absent_since", "longest_gap", "zero_run", "zero_run_since", "nonzero_steps")
-_UPDATE_COLUMNS = (
-    "has_moved",
-    "lr_zero_since",
-    "unstepped_since",
-    "first_weight_rms",
-    "largest_update_rms",
-    "highest_lr",
-)
-_COLUMNS = (*_GRADIENT_COLUMNS, *_STREAK_COLUMNS, *_UPDATE_COLUMNS)
+_UPDATE_COLUMNS = ("has_moved", "unstepped_since", "first_weight_rms", "largest_update_rms")
+_RATE_COLUMNS = ("lr_zero_since", "highest_lr")
+_COLUMNS = (*_GRADIENT_COLUMNS, *_STREAK_COLUMNS, *_UPDATE_COLUMNS, *_RATE_COLUMNS)
 """The columns of `Params` that a resumed run continues."""
 _COLUMNS_OF_ONE_RUN = ("settled", "ignored", "dismissed")
 
@@ -160,8 +134,8 @@ class _SavedSignatures:
 
 
 @dataclass
-class _Stored:
-    """The layout of the present format, apart from the findings and the timeline."""
+class Saved:
+    """A checkpoint's state in the present format, after it has been validated."""
 
     step: int
     watched_steps: int
@@ -172,18 +146,12 @@ class _Stored:
     """Each optimizer's steps, its highest and its first gradient norm, and its latest norms."""
     loss: tuple[float, float]
     memory: dict[str, _SavedMemory]
-    skipped_steps: int = 0
-    signatures: _SavedSignatures | None = None
-
-
-@dataclass(frozen=True)
-class Saved:
-    """A checkpoint's state, after it has been validated."""
-
-    stored: _Stored
     findings: list[Finding]
     entries: list[_SavedEntry]
-    timeline: Timeline | None
+    """One for each finding. Both are read from the same stored item."""
+    skipped_steps: int = 0
+    signatures: _SavedSignatures | None = None
+    timeline: Timeline | None = None
 
 
 def dump(watcher: Watcher) -> dict[str, Any]:
@@ -218,55 +186,51 @@ def parse(state: Mapping[str, Any]) -> Saved | None:
             _start_afresh(f"has format {state['format']!r}, and this version reads formats up to {FORMAT}")
             return None
         state = with_sources(upgrade(state))
-        stored = msgspec.convert(state, _Stored)
-        if {len(stored.sizes), *map(len, stored.history.values())} != {len(stored.names)}:
+        saved = msgspec.convert({**state, "entries": state["findings"], "timeline": None}, Saved)
+        if {len(saved.sizes), *map(len, saved.history.values())} != {len(saved.names)}:
             raise ValueError("its columns differ in length")
         for check in CHECKS:
-            if check.history_type and (memory := stored.memory.get(check.name)):
+            if check.history_type and (memory := saved.memory.get(check.name)):
                 memory.history = {key: msgspec.convert(one, check.history_type) for key, one in memory.history.items()}
-        return Saved(
-            stored,
-            findings=msgspec.convert(state["findings"], list[Finding]),
-            entries=msgspec.convert(state["findings"], list[_SavedEntry]),
-            timeline=parse_timeline(state["timeline"], len(stored.names)) if "timeline" in state else None,
-        )
+        if "timeline" in state:
+            saved.timeline = parse_timeline(state["timeline"], len(saved.names))
+        return saved
     except Exception as error:  # whatever is wrong with the state, it must not end the run
         _start_afresh(f"is damaged ({type(error).__name__}: {error})")
         return None
 
 
 def restore(watcher: Watcher, saved: Saved, loaded: Loaded | None) -> None:
-    live, measured, ledger = watcher.live, watcher.measured, watcher.ledger
-    params, stored = live.params, saved.stored
+    live, measured, ledger, params = watcher.live, watcher.measured, watcher.ledger, watcher.live.params
     sizes = {(params.names[slot], int(params.size[slot])) for slot in _parameters(params)}
-    if odd := sorted(sizes ^ set(zip(stored.names, stored.sizes, strict=True))):
+    if odd := sorted(sizes ^ set(zip(saved.names, saved.sizes, strict=True))):
         _start_afresh(f"belongs to a different model ({odd[0][0]} is not the same)")
         return
     slot_of = {name: slot for slot, name in enumerate(params.names)}
-    slots = [slot_of[name] for name in stored.names]
-    for column in stored.history.keys() & _COLUMNS:
-        getattr(params, column)[slots] = stored.history[column]
+    slots = [slot_of[name] for name in saved.names]
+    for column in saved.history.keys() & _COLUMNS:
+        getattr(params, column)[slots] = saved.history[column]
     ledger.resumed_at = watcher.current.number
     for finding, entry in zip(saved.findings, saved.entries, strict=True):
         flagged = np.array([slot_of[name] for name in entry.flagged if name in slot_of], np.int64)
         state = State.CARRIED_OVER if entry.state is State.OPEN else entry.state
         ledger.entries.append(Entry(finding, entry.kind, flagged, state, is_from_checkpoint=True))
-    for name in stored.memory.keys() & ledger.checks.keys():
-        _restore_memory(ledger.checks[name], ledger.trackers[name], deepcopy(stored.memory[name]), slot_of)
-    for reader, (steps, peak, first, totals) in zip(live.optimizers.readers, stored.tracks, strict=False):
+    for name in saved.memory.keys() & ledger.checks.keys():
+        _restore_memory(ledger.checks[name], ledger.trackers[name], deepcopy(saved.memory[name]), slot_of)
+    for reader, (steps, peak, first, totals) in zip(live.optimizers.readers, saved.tracks, strict=False):
         reader.history.steps = steps
         reader.history.peak = peak
         reader.history.first = first
         reader.history.totals.extend(totals)
-    if stored.signatures and (resume := watcher.observer.resume):
+    if saved.signatures and (resume := watcher.observer.resume):
         is_rank_0 = live.run.ranks is None or live.run.ranks.rank == 0
-        resume.expect(vars(stored.signatures), loaded if is_rank_0 else None)
+        resume.expect(vars(saved.signatures), loaded if is_rank_0 else None)
     if saved.timeline:
         restore_timeline(measured.timeline, saved.timeline, slots)
     if live.skipper:
-        live.skipper.steps = stored.skipped_steps
-    measured.loss = LossHistory(*stored.loss)
-    measured.earlier_steps += stored.watched_steps
+        live.skipper.steps = saved.skipped_steps
+    measured.loss = LossHistory(*saved.loss)
+    measured.earlier_steps += saved.watched_steps
 
 
 def _dump_entry(entry: Entry, params: Params) -> dict[str, Any]:
@@ -304,8 +268,7 @@ def _restore_memory(check: Check, tracker: Tracker, saved: _SavedMemory, slot_of
 
 
 def _parameters(params: Params) -> list[int]:
-    slots: list[int] = np.flatnonzero(params.exists & ~params.is_buffer & ~params.is_outside).tolist()
-    return slots
+    return np.flatnonzero(params.exists & ~params.is_buffer & ~params.is_outside).tolist()
 
 
 def _start_afresh(problem: str) -> None:

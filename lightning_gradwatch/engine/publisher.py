@@ -30,7 +30,7 @@ from ..outputs.scalars import EPOCH_KEYS, EpochSummary, Statistics, optimizer_ke
 from ..outputs.sink import Delivery, Sink
 from ..outputs.status import Cost, Status
 from ..record.facts import HIDDEN_BY_COMPILING, Job
-from ..record.history import MAX_OPTIMIZERS, GradState, Timeline
+from ..record.history import MAX_OPTIMIZERS, Curve, GradState, Timeline
 from ..record.step import StepRecord
 
 _MAX_GROUPS, _MAX_VALUES, _LONGEST_TEXT = 64, 4, 80
@@ -120,12 +120,13 @@ class HistoryKeeper:
             lost = [step for step, norm, _ in rows if not math.isfinite(norm)]
             timeline.params.mark(lost, history.slots[~history.params.is_none[history.slots]], GradState.NONFINITE)
         if label in timeline.rates or len(timeline.rates) < MAX_OPTIMIZERS:
-            rates = timeline.rates[label]
+            rates = timeline.rates.setdefault(label, Curve())
             for step, _, rate in rows:
                 rates.add(step, rate)
             if has_others:
+                norms = timeline.norms_by_optimizer.setdefault(label, Curve())
                 for step, norm, _ in rows:
-                    timeline.norms_by_optimizer[label].add(step, norm)
+                    norms.add(step, norm)
                     self.latest_norms[label] = norm
 
 
@@ -171,10 +172,8 @@ class Publisher:
         self._fault_to_draw = False
 
     def publish(self, step: int, *, log: bool, ends_epoch: bool, cannot_reach_rank_zero: bool = False) -> None:
-        status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
-        self._delivery.catch_up(status)
-        self._send_scalars(status, log=log, ends_epoch=ends_epoch)
-        self._send_findings(status)
+        status = self._status(step, "running", cannot_reach_rank_zero)
+        self._send(status, log=log, ends_epoch=ends_epoch)
         now = time.monotonic()
         overdue = log and now - max(self._started, self._last_picture) > _SECONDS_BETWEEN_PICTURES
         if overdue or (self._fault_to_draw and now - self._last_picture > _SECONDS_BETWEEN_PICTURES_OF_FAULTS):
@@ -183,17 +182,8 @@ class Publisher:
             self._last_picture = time.monotonic()
 
     def finish(self, step: int, *, failed: bool, cannot_reach_rank_zero: bool) -> None:
-        status = self._status(step, cannot_reach_rank_zero=cannot_reach_rank_zero)
-        had_no_step = bool(status.checks) and not self._measured.timeline.norms.bins
-        status = replace(
-            status,
-            outcome="failed" if failed else "finished",
-            incomplete=status.incomplete or (failed and had_no_step),
-            interrupted=failed and self.interrupted,
-        )
-        self._delivery.catch_up(status)
-        self._send_scalars(status, log=self._last_log != step, ends_epoch=True)
-        self._send_findings(status)
+        status = self._status(step, "failed" if failed else "finished", cannot_reach_rank_zero)
+        self._send(status, log=self._last_log != step, ends_epoch=True)
         self._delivery.pictures(status)
         self._delivery.finish(status)
         if self._draws and self._options.verbose and not plots.can_draw():
@@ -204,6 +194,17 @@ class Publisher:
         self._delivery, self._cost = Delivery(sinks), lambda: None
         self._settings = _shown(options)
         self.finish(step, failed=failed, cannot_reach_rank_zero=False)
+
+    def _send(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
+        ledger = self._ledger
+        self._delivery.catch_up(status)
+        self._send_scalars(status, log=log, ends_epoch=ends_epoch)
+        if ledger.changed:
+            news = worst_first(entry.finding for entry in ledger.news)
+            ledger.news = []
+            ledger.changed = set()
+            self._fault_to_draw |= any(finding.severity is not Severity.NOTE for finding in news)
+            self._delivery.findings(news, status)
 
     def _send_scalars(self, status: Status, *, log: bool, ends_epoch: bool) -> None:
         step = status.step
@@ -231,15 +232,6 @@ class Publisher:
         if values:
             self._delivery.scalars(values, status)
 
-    def _send_findings(self, status: Status) -> None:
-        ledger = self._ledger
-        if ledger.changed:
-            news = worst_first(entry.finding for entry in ledger.news)
-            ledger.news = []
-            ledger.changed = set()
-            self._fault_to_draw |= any(finding.severity is not Severity.NOTE for finding in news)
-            self._delivery.findings(news, status)
-
     def _flag_values(self, status: Status) -> dict[str, float]:
         return {
             "gradwatch/errors": len(status.open(Severity.ERROR)),
@@ -266,11 +258,9 @@ class Publisher:
             }
         return self._recipe
 
-    def _unchecked(self) -> list[str]:
+    def _status(self, step: int, outcome: str, cannot_reach_rank_zero: bool) -> Status:
         hidden = self.hidden if self._options.explain else self.hidden | HIDDEN_BY_COMPILING
-        return [check.name for check in self._ledger.checks.values() if check.job and check.needs & hidden]
-
-    def _status(self, step: int, *, cannot_reach_rank_zero: bool = False) -> Status:
+        had_no_step = bool(self._options.checks) and not self._measured.timeline.norms.bins
         return Status(
             self._run_id,
             step,
@@ -288,9 +278,11 @@ class Publisher:
             cost=self._cost,
             loss=self._measured.loss,
             skipped_steps=self._live.skipper.steps if self._live.skipper else 0,
-            unchecked=self._unchecked(),
+            unchecked=[name for name, check in self._ledger.checks.items() if check.job and check.needs & hidden],
             outcome_checks=[name for name, check in self._ledger.checks.items() if check.judges_the_outcome],
-            incomplete=self.incomplete,
+            outcome=outcome,
+            interrupted=outcome == "failed" and self.interrupted,
+            incomplete=self.incomplete or (outcome == "failed" and had_no_step),
             cannot_reach_rank_zero=cannot_reach_rank_zero,
         )
 

@@ -33,15 +33,11 @@ class Console(Sink):
         if not shown or not (self._leads or status.cannot_reach_rank_zero):
             return
         self._last_block = status.step, shown
-        counts = [
-            count(n, severity.value)
-            for severity in reversed(Severity)
-            if (n := sum(f.severity is severity for f in shown))
-        ]
+        severities = [finding.severity for finding in shown]
+        counts = [count(severities.count(kind), kind.value) for kind in reversed(Severity) if kind in severities]
         blocks = [*map(str, shown[:_MAX_BLOCKS]), "\n".join(f.headline for f in shown[_MAX_BLOCKS:])]
-        _print(
-            f"\nGradWatch: {' and '.join(counts)} at step {status.step}\n\n" + "\n\n".join(filter(None, blocks)) + "\n"
-        )
+        title = f"GradWatch: {' and '.join(counts)} at step {status.step}"
+        _print("\n" + "\n\n".join(filter(None, [title, *blocks])) + "\n")
 
     def finish(self, status: Status) -> None:
         if not self._leads:

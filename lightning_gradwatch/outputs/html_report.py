@@ -6,21 +6,19 @@ import base64
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from jinja2 import Environment, PackageLoader, Template
 
 from ..findings import Finding, Severity
 from ..naming import NameTree, format_number, listing, spans_of
 from ..options.schema import DEFAULT
 from ..record.history import Curve, Point
 from ..record.stats import STAT_NAMES
-from . import json_report, plots
-from .plots import NONFINITE_COLOUR, Picture, as_picture, can_draw, new_figure
+from . import json_report
+from .plots import HINT, NONFINITE_COLOUR, as_picture, can_draw, new_figure
 from .status import Status
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 _COLOURS = {Severity.ERROR: "#b3120f", Severity.WARNING: "#c77700"}
 _LINE_COLOURS = ("#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#7f7f7f", "#8c564b")
@@ -30,7 +28,7 @@ _DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (3, 4)), (0, (8, 1
 _FEW_POINTS = 40
 
 
-def draw(status: Status) -> Picture | None:
+def draw(status: Status) -> bytes | None:
     timeline = status.timeline
     if not can_draw() or not timeline.norms.bins:
         return None
@@ -105,30 +103,21 @@ _MAX_NAMES = 12
 
 
 def render(status: Status) -> str:
-    return _template().render(
-        status=status,
-        flow=_embedded(status.flow_picture),
-        curves=_embedded(draw(status)),
-        hint="" if plots.can_draw() else plots.HINT,
-        columns=STAT_NAMES,
-        rows=_rows(status),
-        parts=_parts(status),
-        setup=_setup(status),
-        figure=format_number,
-        default=DEFAULT,
-    )
+    pictures = {"flow": _embedded(status.flow_picture), "curves": _embedded(draw(status))}
+    tables = {"rows": _rows(status), "parts": _parts(status), "setup": _setup(status)}
+    return _template().render(status=status, hint="" if can_draw() else HINT, **pictures, **tables)
 
 
 @cache
 def _template() -> Template:
-    from jinja2 import Environment, PackageLoader
-
     loader = PackageLoader("lightning_gradwatch", "outputs")
-    return Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template("report.html")
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.globals.update(columns=STAT_NAMES, figure=format_number, default=DEFAULT)
+    return environment.get_template("report.html")
 
 
-def _embedded(drawn: plots.Picture | None) -> str:
-    return "data:image/png;base64," + base64.b64encode(drawn.png).decode() if drawn else ""
+def _embedded(png: bytes | None) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode() if png else ""
 
 
 def _rows(status: Status) -> list[dict[str, Any]]:
@@ -144,7 +133,7 @@ def _rows(status: Status) -> list[dict[str, Any]]:
             state = "non-finite"
         else:
             state = "None" if table.is_none[slot] else "zero" if table.norm[slot] == 0 else "present"
-        flags = ", ".join(dict.fromkeys(status.flagged.get(name, ())))
+        flags = str(status.flags[slot])
         cells = ["" if math.isnan(value) else f"{value:.3g}" for value in values]
         rows.append({"name": name, "flags": flags, "state": state, "size": int(table.size[slot]), "cells": cells})
     return sorted(rows, key=lambda row: not row["flags"])
@@ -153,7 +142,7 @@ def _rows(status: Status) -> list[dict[str, Any]]:
 def _parts(status: Status) -> list[dict[str, Any]]:
     """What is trained, what is frozen and what is neither, by the modules that each fills."""
     table, trained = status.table, status.trained
-    flagged = np.array([name in status.flagged for name in table.names], bool)
+    flagged = status.flags != ""
     kinds = {
         "trained": trained & table.trainable & ~flagged,
         "trained, but flagged": trained & table.trainable & flagged,
@@ -173,12 +162,12 @@ def _parts(status: Status) -> list[dict[str, Any]]:
 def _setup(status: Status) -> list[tuple[str, str]]:
     rows = []
     for optimizer in status.recipe.get("optimizers", ()):
-        settings = {
-            name: listing(list(dict.fromkeys(str(group.get(name)) for group in optimizer["groups"])))
-            for name in ("lr", "momentum", "betas", "weight_decay")
-            if any(group.get(name) or name == "lr" for group in optimizer["groups"])
-        }
-        rows.append(("optimizer", ", ".join([optimizer["name"], *(f"{k} {v}" for k, v in settings.items())])))
+        words = [optimizer["name"]]
+        for name in ("lr", "momentum", "betas", "weight_decay"):
+            values = [group.get(name) for group in optimizer["groups"]]
+            if any(values) or (values and name == "lr"):
+                words.append(f"{name} {listing(list(dict.fromkeys(map(str, values))))}")
+        rows.append(("optimizer", ", ".join(words)))
     for name, value in status.recipe.items():
         if name not in ("optimizers", "first_step"):
             rows.append((name.replace("_", " "), listing(value) or "none" if isinstance(value, list) else str(value)))

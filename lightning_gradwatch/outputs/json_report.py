@@ -13,7 +13,7 @@ from ..naming import layer_groups
 from ..record.history import GRADIENT, UPDATE, Curve, GradState
 from ..record.stats import STAT_NAMES, derive, joint_level
 from ..version import REPORT_SCHEMA, __version__
-from .status import Status
+from .status import Cost, Status
 
 _MAX_LAYERS = 2048
 """Beyond so many, neighbouring layers share a row of the history."""
@@ -23,6 +23,7 @@ _TABLES = ("checks", "stats", "model", "history", "layers")
 
 def render(status: Status) -> str:
     timeline, cost = status.timeline, status.cost()
+    rows = statistics(status)
     content = {
         "schema_version": REPORT_SCHEMA,
         "package_version": __version__,
@@ -36,20 +37,12 @@ def render(status: Status) -> str:
         "loss": dict(zip(("first", "last"), map(_number, status.losses or (math.nan, math.nan)), strict=True)),
         "checks": [check for check in status.checks if check not in status.unchecked],
         "not_checked": status.not_checked,
-        "cost": cost
-        and {
-            "share": cost.share,
-            "step_ms": cost.step_ms,
-            "watcher_ms": cost.share * cost.step_ms,
-            "parts": cost.parts,
-        },
+        "cost": _cost(cost) if cost else None,
         "counts": {severity.value: len(status.open(severity)) for severity in Severity},
         "findings": [{**finding.to_dict(), "state": state} for finding, state in status.history],
         "options": {name: {"value": value, "source": source} for name, (value, source) in status.settings.items()},
         "setup": status.recipe,
-        "stats": {
-            name: dict(zip(STAT_NAMES, map(_number, row), strict=True)) for name, row in statistics(status).items()
-        },
+        "stats": {name: dict(zip(STAT_NAMES, map(_number, row), strict=True)) for name, row in rows.items()},
         "model": _model(status),
         "history": {
             "grad_norm": _points(timeline.norms),
@@ -60,11 +53,14 @@ def render(status: Status) -> str:
         },
         "layers": _layers(status),
     }
-    fields = (
-        f'"{key}": {json.dumps(value, indent=None if key in _TABLES else 1, allow_nan=False)}'
-        for key, value in content.items()
-    )
+    texts = (json.dumps(content[key], indent=None if key in _TABLES else 1, allow_nan=False) for key in content)
+    fields = (f'"{key}": {text}' for key, text in zip(content, texts, strict=True))
     return "{\n " + ",\n".join(fields).replace("\n", "\n ") + "\n}"
+
+
+def _cost(cost: Cost) -> dict[str, Any]:
+    step_ms = 1e3 * cost.seconds / cost.steps
+    return {"share": cost.share, "step_ms": step_ms, "watcher_ms": cost.share * step_ms, "parts": cost.parts}
 
 
 def _points(curve: Curve) -> list[dict[str, Any]]:

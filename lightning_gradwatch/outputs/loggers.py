@@ -16,20 +16,14 @@ from .status import Status
 
 
 def summary(status: Status) -> str:
+    wrap = textwrap.TextWrapper(130, subsequent_indent=" " * 8, break_long_words=False, break_on_hyphens=False).wrap
     parts = [f"## GradWatch: {status.summary}"]
     for finding in status.findings:
-        state = f"at step {finding.step}" + (
-            "" if finding.resolved_at is None else f", resolved at {finding.resolved_at}"
-        )
+        resolved = "" if finding.resolved_at is None else f", resolved at {finding.resolved_at}"
         # The block is indented, because backticks in a finding would close a fenced one.
-        block = "\n".join("    " + line for line in _wrapped(str(finding)))
-        parts += [f"#### {finding.severity} `{finding.check}` {state}", block]
+        block = "\n".join("    " + part for line in str(finding).splitlines() for part in wrap(line))
+        parts += [f"#### {finding.severity} `{finding.check}` at step {finding.step}{resolved}", block]
     return "\n\n".join(parts)
-
-
-def _wrapped(text: str) -> list[str]:
-    wrap = textwrap.TextWrapper(130, subsequent_indent=" " * 8, break_long_words=False, break_on_hyphens=False).wrap
-    return [part for line in text.splitlines() for part in wrap(line)]
 
 
 class LoggerSink(Sink):
@@ -53,10 +47,8 @@ class CsvSink(LoggerSink):
     _declared = False
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:
-        blanks = {} if self._declared else dict.fromkeys(status.all_keys())
-        self.logger.log_metrics(
-            {_writable(key): value for key, value in {**blanks, **values}.items()}, step=status.step
-        )
+        row = values if self._declared else {**dict.fromkeys(status.all_keys()), **values}
+        self.logger.log_metrics({_writable(key): value for key, value in row.items()}, step=status.step)
         self._declared = True
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -26,20 +25,6 @@ HINT = "pictures need matplotlib: pip install matplotlib"
 NONFINITE_COLOUR = "#ff4fd8"
 
 
-@dataclass(frozen=True)
-class Picture:
-    """One image."""
-
-    png: bytes
-
-    @property
-    def pixels(self) -> npt.NDArray[np.uint8]:
-        """Height by width by RGB."""
-        from PIL import Image
-
-        return np.array(Image.open(io.BytesIO(self.png)).convert("RGB"))
-
-
 def can_draw() -> bool:
     return find_spec("matplotlib") is not None
 
@@ -55,7 +40,8 @@ def new_figure(width: float, height: float) -> Iterator[Any]:
         yield Figure((width, height), dpi=110, layout="constrained")
 
 
-def as_picture(figure: Any) -> Picture:
+def as_picture(figure: Any) -> bytes:
+    """Return the figure as a PNG."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from PIL import Image
 
@@ -66,7 +52,7 @@ def as_picture(figure: Any) -> Picture:
     # A figure is full of cycles, so its pixels would otherwise stay until the next full garbage collection.
     figure.clear()
     vars(canvas).pop("renderer", None)
-    return Picture(png.getvalue())
+    return png.getvalue()
 
 
 _MAX_ROWS, _MAX_FLAGGED_ROWS, _MAX_ODD_ROWS = 28, 12, 6
@@ -88,32 +74,27 @@ class Row(NamedTuple):
     slots: list[int]
 
 
-def choose_rows(table: Params, flagged: Mapping[str, Sequence[str]], levels: Floats) -> list[Row]:
+def choose_rows(table: Params, flags: npt.NDArray[np.str_], levels: Floats) -> list[Row]:
     """`levels` is by bin and slot. What has been frozen throughout gets no row."""
-    is_flagged = np.array([name in flagged for name in table.names], bool)
-    shown = table.real & (table.trainable | (table.steps > 0) | is_flagged)
+    shown = table.real & (table.trainable | (table.steps > 0) | (flags != ""))
     slots = np.flatnonzero(shown if shown.any() else table.real).tolist()
     names = [table.names[slot] for slot in slots]
     tree = NameTree(names)
-    checks = [", ".join(dict.fromkeys(flagged.get(name, ()))) for name in names]
+    checks: list[str] = flags[slots].tolist()
     has_room = len(set(map(owner, names))) <= _MAX_ROWS
     odd = set() if has_room else _odd_ones(names, checks, table.size[slots].tolist(), levels[:, slots])
-
-    def kind_of(position: int) -> tuple[str, bool]:
-        return checks[position], position in odd
-
     order = list(range(len(names)))
     if len(list(groupby(checks))) > 2 * _MAX_FLAGGED_ROWS:  # scattered all over the model
         order.sort(key=checks.__getitem__)
     rows = []
-    for (flags, is_odd), group in groupby(order, kind_of):
+    for (flag, is_odd), group in groupby(order, lambda at: (checks[at], at in odd)):
         run = list(group)
         share = max(1, round(_MAX_ROWS * len(run) / len(names)))
         for label, members in layer_groups([names[at] for at in run], share).items():
             chosen = [names[run[member]] for member in members]
-            if (flags or is_odd or len(set(map(owner, chosen))) == 1) and len(whole := tree.cover(chosen)) == 1:
+            if (flag or is_odd or len(set(map(owner, chosen))) == 1) and len(whole := tree.cover(chosen)) == 1:
                 label = whole[0]
-            rows.append(Row(label, flags, is_odd, [slots[run[member]] for member in members]))
+            rows.append(Row(label, flag, is_odd, [slots[run[member]] for member in members]))
     return rows
 
 
@@ -130,9 +111,8 @@ def _odd_ones(names: Sequence[str], checks: Sequence[str], sizes: Sequence[int],
         if sizes[position] > sizes[largest.setdefault(owner(name), position)]:
             largest[owner(name)] = position
     scores = [0.0 if flags else distance[largest[owner(name)]] for name, flags in zip(names, checks, strict=True)]
-    stretches = [
-        list(run) for is_odd, run in groupby(range(len(names)), lambda at: scores[at] >= _ODD_ORDERS) if is_odd
-    ]
+    runs = groupby(range(len(names)), lambda at: scores[at] >= _ODD_ORDERS)
+    stretches = [list(run) for is_odd, run in runs if is_odd]
     stretches.sort(key=lambda run: -max(scores[at] for at in run))
     return {position for run in stretches[:_MAX_ODD_ROWS] for position in run}
 
@@ -157,14 +137,14 @@ _STATES = {
 }
 
 
-def draw(timeline: Timeline, table: Params, flagged: Mapping[str, Sequence[str]]) -> Picture | None:
+def draw(timeline: Timeline, table: Params, flags: npt.NDArray[np.str_]) -> bytes | None:
     if not can_draw() or not timeline.params.rows or not table.real.any():
         return None
     from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch
 
     levels, states = _cells(timeline.params, table)
-    rows, spans = choose_rows(table, flagged, levels), timeline.params.spans()
+    rows, spans = choose_rows(table, flags, levels), timeline.params.spans()
     members = np.concatenate([row.slots for row in rows])
     starts = np.cumsum([0, *(len(row.slots) for row in rows)])[:-1]
     levels = joint_level(levels[:, members], table.size[members], starts).T
@@ -183,10 +163,8 @@ def draw(timeline: Timeline, table: Params, flagged: Mapping[str, Sequence[str]]
             axes.pcolormesh(*grid, only, cmap=ListedColormap([colour]))
         shared = (part for part in lineage(rows[0].label) if all(row.label.startswith(f"{part}.") for row in rows))
         prefix = max((part for part in shared if len(part) > _LONGEST_LABEL // 4), key=len, default="")
-        labels = [
-            _shortened(row.label.removeprefix(f"{prefix}.")) + (f"  [{row.checks}]" if row.checks else "")
-            for row in rows
-        ]
+        labels = [_shortened(row.label.removeprefix(f"{prefix}.")) for row in rows]
+        labels = [f"{label}  [{row.checks}]" if row.checks else label for label, row in zip(labels, rows, strict=True)]
         axes.set_yticks(range(len(rows)), labels)
         axes.hlines(np.arange(len(rows) - 1) + 0.5, -0.5, len(spans) - 0.5, colors="white", linewidth=0.8)
         for tick, row in zip(axes.get_yticklabels(), rows, strict=True):

@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import torch
-from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
 from ..naming import MAX_LAYERS, layer_groups
 from ..options.schema import Detail
+from ..record.history import Point
 from ..record.params import Params
 from ..record.stats import StatsTable, combine, derive
 
 STATS = ("grad_norm", "grad_rms", "grad_mean", "grad_max_abs", "grad_zero_fraction", "weight_norm", "update_ratio")
-EPOCH_KEYS = tuple(
-    f"gradwatch/epoch/{name}" for name in ("grad_norm_mean", "grad_norm_min", "grad_norm_max", "nonfinite_steps")
-)
+_EPOCH_STATS = ("grad_norm_mean", "grad_norm_min", "grad_norm_max", "nonfinite_steps")
+EPOCH_KEYS = tuple(f"gradwatch/epoch/{name}" for name in _EPOCH_STATS)
 
 
 def optimizer_key(label: str) -> str:
@@ -47,10 +45,8 @@ class Statistics:
         self._arrange()
         if (measured := figures.measured.tobytes()) != self._measured:
             chosen = np.pad(figures.measured, (0, len(self._table) - len(figures.measured)))[self._members]
-            self._measured, self._chosen = (
-                measured,
-                (self._members[chosen], *np.unique(self._groups[chosen], return_index=True)),
-            )
+            self._measured = measured
+            self._chosen = self._members[chosen], *np.unique(self._groups[chosen], return_index=True)
         members, groups, starts = self._chosen
         if not len(members):
             return {}
@@ -71,10 +67,8 @@ class Statistics:
         names = [table.names[slot] for slot in slots]
         groups = {"gradwatch/{}": slots}
         if self._detail != "total":
-            layers = layer_groups(names, MAX_LAYERS)
-            groups.update(
-                {"gradwatch/layers/{}/" + name: [slots[at] for at in layer] for name, layer in layers.items()}
-            )
+            for name, layer in layer_groups(names, MAX_LAYERS).items():
+                groups["gradwatch/layers/{}/" + name] = [slots[at] for at in layer]
         if self._detail == "parameter":
             groups.update({"gradwatch/params/{}/" + name: [slot] for name, slot in zip(names, slots, strict=True)})
         self._keys = [[template.replace("{}", stat, 1) for stat in STATS] for template in groups]
@@ -86,34 +80,19 @@ class EpochSummary:
     """Summarises the total gradient norm of every checked step. Ranks hold the same values, so nothing is synced."""
 
     def __init__(self) -> None:
-        kinds = (MeanMetric, MinMetric, MaxMetric)
-        with torch.device("cpu"):
-            self._metrics = [
-                kind(nan_strategy="ignore", sync_on_compute=False).set_dtype(torch.float64) for kind in kinds
-            ]
-        self._waiting: list[float] = []
-        self._finite = self._nonfinite = 0
+        self._finite = Point()
+        self._nonfinite = 0
 
     def add(self, norms: list[float]) -> None:
-        self._waiting += norms
-        if len(self._waiting) >= 4096:
-            self._update()
+        finite = [float(norm) for norm in norms if math.isfinite(norm)]
+        self._nonfinite += len(norms) - len(finite)
+        if finite:
+            batch = Point(count=len(finite), mean=sum(finite) / len(finite), low=min(finite), high=max(finite))
+            self._finite = self._finite.merged(batch)
 
     def conclude(self) -> dict[str, float]:
-        self._update()
-        values = [float(metric.compute()) if self._finite else math.nan for metric in self._metrics]
-        summary = (
-            dict(zip(EPOCH_KEYS, [*values, self._nonfinite], strict=True)) if self._finite + self._nonfinite else {}
-        )
-        for metric in self._metrics:
-            metric.reset()
-        self._finite = self._nonfinite = 0
-        return summary
-
-    def _update(self) -> None:
-        finite = list(filter(math.isfinite, self._waiting))
-        self._finite, self._nonfinite = self._finite + len(finite), self._nonfinite + len(self._waiting) - len(finite)
-        self._waiting = []
-        if finite:
-            for metric in self._metrics:
-                metric.update(torch.tensor(finite, dtype=torch.float64, device="cpu"))
+        finite, nonfinite = self._finite, self._nonfinite
+        self._finite = Point()
+        self._nonfinite = 0
+        values = [finite.mean, finite.low, finite.high] if finite.count else [math.nan] * 3
+        return dict(zip(EPOCH_KEYS, [*values, nonfinite], strict=True)) if finite.count + nonfinite else {}

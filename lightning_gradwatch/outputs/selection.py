@@ -26,9 +26,7 @@ _SINKS: dict[str, type[LoggerSink]] = {
 }
 
 
-def sinks_for(
-    loggers: Sequence[Any], options: Options, root: str = "", *, leads: bool, alone: bool = False
-) -> list[Sink]:
+def sinks_for(loggers: list[Any], options: Options, root: str = "", *, leads: bool, alone: bool = False) -> list[Sink]:
     """`root` is the folder for a logger without one. The watcher logs `alone` if no Trainer logs beside it."""
     sinks: list[Sink] = []
     if leads:

@@ -64,7 +64,7 @@ class Delivery:
         """A publication begins."""
         for outlet in self._outlets:
             if outlet.failures:
-                outlet.pause = max(0, outlet.pause - 1) if status.outcome == "running" else 0
+                outlet.pause = max(0, outlet.pause - 1)
                 self._send(outlet, status)
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:

@@ -1,4 +1,4 @@
-"""The state of a run at one moment, as the outputs see it."""
+"""The state of a run at one moment, as the outputs see it, and the verdict on it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..findings import Finding, Severity
 from ..measure.histograms import Histogram
 from ..naming import count, format_number
 from ..options.schema import Setting
 from ..record.arrays import Mask
-from ..record.history import LossHistory, Timeline
+from ..record.history import LossHistory, Point, Timeline
 from ..record.params import Params
 from ..record.stats import StatsTable
 from . import plots
-from .verdict import Verdict, verdict_of
 
 _NOTICEABLE_SHARE, _NOTICEABLE_SECONDS = 0.05, 10.0
 """In a run that loses less time, the share is mostly that of the first traces and the last report."""
@@ -42,16 +43,22 @@ class Cost:
         return sum(self.parts.values())
 
     @property
-    def step_ms(self) -> float:
-        return 1e3 * self.seconds / self.steps
-
-    @property
     def is_noticeable(self) -> bool:
         return self.share > _NOTICEABLE_SHARE and self.share * self.seconds > _NOTICEABLE_SECONDS
 
     def __str__(self) -> str:
         parts = ", ".join(f"{part} {share:.1%}" for part, share in self.parts.items() if share >= 0.0005)
         return f"watching took {self.share:.1%} of the run's time" + (f" ({parts})" if parts else "")
+
+
+class Verdict(NamedTuple):
+    """The colour is "red", "amber", "green" or "grey"."""
+
+    colour: str
+    text: str
+    """Such as "1 error and 2 warnings in 100 steps"."""
+    note: str = ""
+    """The headline of the note that says why the run could not be judged."""
 
 
 _RECENT_ENOUGH = 0.8
@@ -76,37 +83,51 @@ class Status:
     timeline: Timeline
     all_keys: Callable[[], list[str]]
     """Every key that the run may log."""
-    settings: Mapping[str, Setting] = field(default_factory=dict)
-    recipe: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Setting]
+    recipe: Mapping[str, Any]
     """The optimizers and the settings of the loop."""
-    shapes: Callable[[], list[list[int]]] = list
+    shapes: Callable[[], list[list[int]]]
     """Returns the shape of each slot."""
-    cost: Callable[[], Cost | None] = lambda: None
+    cost: Callable[[], Cost | None]
     """Returns the cost, or None until enough steps have been timed."""
-    histograms: Mapping[str, Histogram] = field(default_factory=dict)
-    loss: LossHistory = field(default_factory=LossHistory)
-    skipped_steps: int = 0
-    unchecked: Sequence[str] = ()
+    loss: LossHistory
+    skipped_steps: int
+    unchecked: Sequence[str]
     """The checks that cannot see this setup."""
-    outcome_checks: Sequence[str] = ()
+    outcome_checks: Sequence[str]
     """The checks whose notes turn the verdict grey."""
-    outcome: str = "running"
+    outcome: str
     """The outcome is "running", "finished" or "failed"."""
-    interrupted: bool = False
+    interrupted: bool
     """What made it fail was Ctrl-C or SIGTERM."""
+    incomplete: bool
+    """Some of the run could not be checked."""
+    cannot_reach_rank_zero: bool
+    """The new findings cannot reach rank 0."""
+    histograms: Mapping[str, Histogram] = field(default_factory=dict)
     report: str = ""
     """Where the HTML report has been written."""
-    incomplete: bool = False
-    """Some of the run could not be checked."""
-    cannot_reach_rank_zero: bool = False
-    """The new findings cannot reach rank 0."""
 
     def open(self, severity: Severity) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity is severity and finding.resolved_at is None]
 
     @cached_property
     def verdict(self) -> Verdict:
-        return verdict_of(self)
+        """Sums the run up in a colour and a sentence. Green means that it was checked, and that it learned."""
+        steps = count(self.watched_steps, "step")
+        faults = [count(len(found), s.value) for s in (Severity.ERROR, Severity.WARNING) if (found := self.open(s))]
+        resolved = sum(f.resolved_at is not None and f.severity is not Severity.NOTE for f in self.findings)
+        text = f"{' and '.join(faults) or ('no open faults' if resolved else 'no faults found')} in {steps}"
+        text += f", {resolved} resolved" if resolved else ""
+        if faults:
+            return Verdict("red" if self.open(Severity.ERROR) else "amber", text)
+        if not self.checks:
+            return Verdict("grey", f"statistics taken in {steps}")
+        if obstacle := _obstacle(self):
+            notes = sorted(self.open(Severity.NOTE), key=lambda note: not note.params)
+            return Verdict("grey", f"could not judge {steps}: {obstacle}", notes[0].headline if notes else "")
+        doubt = _doubt(self)
+        return Verdict("grey", f"{text}, but {doubt}") if doubt else Verdict("green", text)
 
     @property
     def summary(self) -> str:
@@ -128,8 +149,7 @@ class Status:
     def trained(self) -> Mask:
         """A parameter is trained if a gradient has gone into an update, and no fault says that it stood still."""
         table = self.table
-        flagged = np.array([name in self.flagged for name in table.names], bool)
-        return table.real & ((table.had_nonzero & (table.has_moved | ~flagged)) | table.updated_externally)
+        return table.real & ((table.had_nonzero & (table.has_moved | (self.flags == ""))) | table.updated_externally)
 
     @property
     def parameter_counts(self) -> dict[str, int]:
@@ -149,23 +169,58 @@ class Status:
     def not_checked(self) -> list[str]:
         """Checks that the setup has turned off, and parameters that are trained out of sight or cannot be read."""
         out_of_sight = int((self.table.updated_externally & (self.table.steps == 0)).sum()) if self.checks else 0
-        by_hand = [f"{count(out_of_sight, 'tensor')} that no observed optimizer updates"] if out_of_sight else []
         unreadable = int(self.table.unreadable.sum())
-        return [
-            *self.unchecked,
-            *by_hand,
-            *([f"{count(unreadable, 'tensor')} that cannot be read"] if unreadable else []),
-        ]
+        tensors = {"that no observed optimizer updates": out_of_sight, "that cannot be read": unreadable}
+        return [*self.unchecked, *(f"{count(number, 'tensor')} {why}" for why, number in tensors.items() if number)]
 
     @cached_property
-    def flagged(self) -> dict[str, list[str]]:
-        """The checks that flag each parameter."""
+    def flags(self) -> npt.NDArray[np.str_]:
+        """For each slot, the checks that flag it, as one text."""
         flagged: dict[str, list[str]] = {}
         for finding in (*self.open(Severity.ERROR), *self.open(Severity.WARNING)):
             for name in finding.params:
                 flagged.setdefault(name, []).append(finding.check)
-        return flagged
+        return np.array([", ".join(dict.fromkeys(flagged.get(name, ()))) for name in self.table.names], str)
 
     @cached_property
-    def flow_picture(self) -> plots.Picture | None:
-        return plots.draw(self.timeline, self.table, self.flagged)
+    def flow_picture(self) -> bytes | None:
+        return plots.draw(self.timeline, self.table, self.flags)
+
+
+_LEAST_FALL, _LOST_AGAIN = 0.02, 0.2
+"""The share of its start by which a loss must fall, and the share of that fall which it must not give back."""
+
+
+def _obstacle(status: Status) -> str:
+    table = status.table
+    if status.incomplete:
+        return "some of the run could not be checked"
+    stood_still = (table.largest_update_rms >= 0).any() and not (table.has_moved | table.updated_externally).any()
+    return "no weight has changed" if stood_still or not status.trained.any() else ""
+
+
+def _doubt(status: Status) -> str:
+    if status.outcome == "failed" and not status.interrupted:
+        return "then the run failed"
+    if note := next((note for note in status.open(Severity.NOTE) if note.check in status.outcome_checks), None):
+        return note.message
+    if status.losses is None:
+        return "the loss was not seen"
+    if status.loss.ended_nonfinite:
+        return "the last loss was not finite"
+    return _of_the_loss([point for point in status.timeline.loss.points() if point.count], status.loss.first)
+
+
+def _of_the_loss(points: list[Point], first: float) -> str:
+    """Compare the means of some neighbouring points, at the start, at their lowest and at the end."""
+    means = np.array([point.mean for point in points])
+    if not (width := max(len(means) // 10, min(5, len(means) // 2))):
+        return "that is too short for the loss to fall"
+    smooth = sliding_window_view(means, width).mean(1)
+    noise = 2 * np.sqrt(np.mean(np.diff(means[-width - 1 :]) ** 2) / width) if width > 1 else 0.0
+    start, end, lowest = min(smooth[0], first + noise), smooth[-1], int(smooth.argmin())
+    best, step = min((smooth[lowest], points[lowest + width // 2].first_step), (first, points[0].first_step))
+    rise = end - max(best, min(start, smooth[lowest]))
+    if rise > max(2 * noise, _LOST_AGAIN * (start - best), _LEAST_FALL * abs(start)):
+        return f"the loss rose from {format_number(best)} at step {step} to {format_number(end)}"
+    return "" if start - end > max(noise, _LEAST_FALL * abs(start)) else "the loss did not clearly fall"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ..findings import Finding, printable
 from . import loggers
@@ -54,8 +57,11 @@ class TensorBoardSink(LoggerSink):
         self.logger.experiment.flush()
 
     def pictures(self, status: Status) -> None:
-        if picture := status.flow_picture:
-            self.logger.experiment.add_image("gradwatch/gradient_flow", picture.pixels, status.step, dataformats="HWC")
+        if png := status.flow_picture:
+            from PIL import Image
+
+            pixels = np.array(Image.open(io.BytesIO(png)).convert("RGB"))
+            self.logger.experiment.add_image("gradwatch/gradient_flow", pixels, status.step, dataformats="HWC")
 
     def finish(self, status: Status) -> None:
         self.findings([], status)

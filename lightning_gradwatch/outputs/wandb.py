@@ -70,32 +70,28 @@ class WandbRows:
         ]
 
     def add(self, values: Mapping[str, Any], step: int, *, in_summary: Mapping[str, float]) -> None:
-        if step != self._step:
-            self._hold()
+        if step != self._step and self._row:
+            pickle.dump({**self._row, wandb_axis(self._logger): self._step}, self._held)
+            self._row = {}
         self._step = step
         self._row.update(self._named(values))
         self._latest.update(self._named(in_summary))
 
     def add_media(self, key: str, value: Any) -> None:
         """A table or a picture belongs to no step, so it goes with Lightning's next row."""
-        self._media[key] = value
+        self._media[wandb_key(self._logger, key)] = value
 
-    def commit(self) -> None:
+    def write(self, *, commit: bool) -> None:
         """Write what has been added as a row of its own."""
-        if row := {**self._named(self._media), **self._row}:
+        if row := {**self._media, **self._row}:
             self._media, self._row = {}, {}
-            self._run.log({**row, wandb_axis(self._logger): self._step})
+            self._run.log({**row, wandb_axis(self._logger): self._step}, commit=commit)
 
     def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {wandb_key(self._logger, key): value for key, value in values.items()}
 
-    def _hold(self) -> None:
-        if self._row:
-            pickle.dump({**self._row, wandb_axis(self._logger): self._step}, self._held)
-            self._row = {}
-
     def _join(self, metrics: Any, step: int | None = None) -> None:
-        row = self._named(self._media)
+        row = self._media
         self._media = {}
         if step == self._step:
             row = {**row, **self._row}
@@ -111,9 +107,8 @@ class WandbRows:
             self._held.seek(0)
             while self._held.tell() < size:
                 self._run.log(pickle.load(self._held))
-        if last := {**self._named(self._media), **self._row}:
-            # It is left open, which takes no step. W&B stores it with the next row, or when the run is finished.
-            self._run.log({**last, wandb_axis(self._logger): self._step}, commit=False)
+        # The last row is left open, which takes no step. W&B stores it with the next row, or when the run is finished.
+        self.write(commit=False)
         self._run.summary.update(self._latest)  # the rows that were held back are not the latest
 
 
@@ -153,7 +148,7 @@ class WandbSink(LoggerSink):
         shown = {key: value for key, value in values.items() if is_summary(key) and not self._is_hidden.get(key)}
         self._rows.add({**values, **extras}, status.step, in_summary=shown)
         if self.logs_alone:
-            self._rows.commit()
+            self._rows.write(commit=True)
 
     def findings(self, news: Sequence[Finding], status: Status) -> None:
         import wandb
@@ -168,11 +163,11 @@ class WandbSink(LoggerSink):
                 self.logger.experiment.alert(title, str(finding)[:4096], "ERROR", _SECONDS_BETWEEN_LIKE_ALERTS)
 
     def pictures(self, status: Status) -> None:
-        if picture := status.flow_picture:
+        if png := status.flow_picture:
             import wandb
             from PIL import Image
 
-            image = wandb.Image(Image.open(io.BytesIO(picture.png)), caption=status.verdict.text)
+            image = wandb.Image(Image.open(io.BytesIO(png)), caption=status.verdict.text)
             self._rows.add_media("gradwatch/gradient_flow", image)
 
     def finish(self, status: Status) -> None:
@@ -185,10 +180,10 @@ class WandbSink(LoggerSink):
 
         Each is named in full: W&B picks at random among the patterns that match, and Lightning's matches all.
         """
-        if self._is_hidden.get(key) == hidden or (not hidden and key not in self._is_hidden):
-            self._is_hidden[key] = hidden
-            return
+        was_hidden = self._is_hidden.get(key, False)
         self._is_hidden[key] = hidden
+        if hidden == was_hidden:
+            return
         name, axis = wandb_key(self.logger, key), wandb_axis(self.logger)
         if "*" in name:  # W&B would take it for a pattern
             return
@@ -206,14 +201,6 @@ class WandbSink(LoggerSink):
 
 def _row(finding: Finding) -> list[Any]:
     place = finding.user_location or finding.location
-    return [
-        finding.severity.value,
-        finding.check,
-        finding.step,
-        finding.resolved_at,
-        finding.message,
-        *((place.short, place.source) if place else ("", "")),
-        finding.cause,
-        finding.help,
-        ", ".join(finding.params),
-    ]
+    where = {"location": place.short, "source": place.source} if place else {"location": "", "source": ""}
+    cells = {**vars(finding), **where, "severity": finding.severity.value, "params": ", ".join(finding.params)}
+    return [cells[column] for column in _COLUMNS]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -31,8 +30,8 @@ def bin_of(step: int, widest: int) -> range:
 class Point:
     """The values of the steps in one bin. All but `nonfinite` are of the finite ones."""
 
-    first_step: int
-    last_step: int
+    first_step: int = 0
+    last_step: int = 0
     count: int = 0
     mean: float = 0.0
     low: float = math.inf
@@ -60,7 +59,7 @@ class Curve:
         self.widest = widest
         self.bins = {bin_of(point.first_step, widest).start: point for point in points or ()}
         self._steps = range(0)
-        self._point = Point(0, 0)
+        self._point = Point()
 
     def add(self, step: int, value: float) -> None:
         if step not in self._steps:
@@ -221,9 +220,7 @@ class LossHistory:
             return history
         newest = finite[-1][0]
         span = min(_MAX_AVERAGED, _SHARE_AVERAGED * newest)
-        recent = tuple(
-            (step, value) for step, value in (*self.recent, *finite) if step == newest or newest - step < span
-        )
+        recent = tuple((at, value) for at, value in (*self.recent, *finite) if at == newest or newest - at < span)
         first = self.first if abs(self.first) > 0 else finite[0][1]
         return replace(history, first=first, latest=statistics.fmean(value for _, value in recent), recent=recent)
 
@@ -258,7 +255,7 @@ class Timeline:
     norms: Curve = field(default_factory=Curve)
     """The total gradient norm at each step of any optimizer."""
     update_ratios: Curve = field(default_factory=Curve)
-    rates: defaultdict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
+    rates: dict[str, Curve] = field(default_factory=dict)
     """The highest learning rate of each optimizer, by its label."""
-    norms_by_optimizer: defaultdict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
+    norms_by_optimizer: dict[str, Curve] = field(default_factory=dict)
     """Empty unless there are several."""

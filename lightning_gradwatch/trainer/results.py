@@ -101,13 +101,15 @@ class Results:
     def follow(everyone: Sequence[Results], watcher: Watcher, boundary: Boundary, *, resumed: bool, post: bool) -> None:
         """Follow a new fit, which goes on from the saved state if it resumes a checkpoint or continues the last fit."""
         saved = next((results._saved for results in everyone if results._saved), None)
-        goes_on = saved is not None and (resumed or saved.stored.step + 1 == watcher.run.first_step)
+        goes_on = saved is not None and (resumed or saved.step + 1 == watcher.run.first_step)
 
         loaded = next((results.loaded for results in everyone if results.loaded), None) if resumed else None
 
         def let_go() -> None:
             for results in everyone:
-                results._let_go(watcher)
+                results._watcher = results._saved = None
+                results._findings = watcher.ledger.findings
+                results._stats = watcher.measured.stats
             content = checkpoint.dump(watcher)
             for results in everyone:
                 results._keep(content, post=post)
@@ -127,12 +129,6 @@ class Results:
         kept = {"_state": content, "_findings": self.findings, "_stats": self.stats}
         saved = self.boundary.run("saving the state", checkpoint.parse, content) if content else None
         return {**vars(self), **kept, "_watcher": None, "_saved": saved}
-
-    def _let_go(self, watcher: Watcher) -> None:
-        self._watcher = None
-        self._saved = None
-        self._findings = watcher.ledger.findings
-        self._stats = watcher.measured.stats
 
     def _keep(self, content: dict[str, Any], *, post: bool) -> None:
         self.load(content)
