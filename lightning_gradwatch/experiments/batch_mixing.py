@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..analysis.operations import label_of
 from ..analysis.terms import ancestors
+from ..ledger.check import harmless, proven
 from ..nonfinite.guards import random_state_setter
-from ..record.arrays import NO_SLOTS
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.suspicion import Cause, Suspicion
 from .batch import Batch
 from .bench import Bench, Graph, NotRun, Run, differs
 
@@ -52,7 +52,7 @@ def _of_the_order(bench: Bench, graph: Graph, batch: Batch, loss: Tensor) -> Sus
             text = f"the loss is {loss:.5g}, and {other:.5g} for the same samples in another order"
             advice = "undo the sort before the loss, with `order.argsort()`, or sort the targets too"
             symptom = "predictions are compared with the targets of other samples"
-            return Suspicion(NO_SLOTS, Confidence.PROVEN, symptom, Cause("order", text, advice, sort.where))
+            return proven(symptom, Cause("order", text, advice, sort.where))
     return None
 
 
@@ -77,5 +77,4 @@ def _of_the_samples(bench: Bench, graph: Graph, batch: Batch, base: Run, *, is_r
     text = f"replacing either of two samples changes the same prediction, and {label_of(op)} is where they first meet"
     advice = f"check the axis that {label_of(op)} works along, and any `view` before it; if this is meant, accept it"
     symptom = "a sample's output depends on the other samples in its batch"
-    confidence = Confidence.HARMLESS if is_meant else Confidence.PROVEN
-    return Suspicion(NO_SLOTS, confidence, symptom, Cause("mixed", text, advice, op.where))
+    return (harmless if is_meant else proven)(symptom, Cause("mixed", text, advice, op.where))

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ..analysis.operations import Kind, is_kind, label_of
 from ..analysis.terms import ancestors, summands
+from ..ledger.check import proven
 from ..naming import listing
-from ..record.arrays import NO_SLOTS
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.suspicion import Cause, Suspicion
 from ..record.trace import Where
 from .batch import Batch
 from .bench import Bench, Graph, Key, NotRun, Run, differs
@@ -114,13 +114,13 @@ class _Series:
 
         step, (head, is_target) = next(iter(targets.items()))
         if see(1):
-            return Suspicion(NO_SLOTS, Confidence.PROVEN, _LEAK, self._cause(step, head, is_target)) if see(0) else None
+            return proven(_LEAK, self._cause(step, head, is_target)) if see(0) else None
         if not (self._are_tokens and see(2)):
             return None
         text = f"the prediction whose target is step {step} of `{self._path}` sees step {step - 2}, and not {step - 1}"
         advice = "shift them only once; a model that shifts the labels itself takes them unshifted"
         cause = Cause("shifted_twice", text, advice, self._line_of_the_loss())
-        return Suspicion(NO_SLOTS, Confidence.PROVEN, "the labels are shifted twice", cause)
+        return proven("the labels are shifted twice", cause)
 
     def _holds_a_copy(self, path: str, shift: int) -> bool:
         ahead = self._batch.fields[path].movedim(self._axis, 0)[: len(self._values) - shift]

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from ..compat.modules import parameters_of, plain_attributes
 from ..compat.packages import Callback, package_of
+from ..ledger.check import proven
 from ..measure.fingerprints import fingerprint
 from ..measure.readable import holds_values
 from ..measure.walk import walk
 from ..naming import is_a
 from ..nonfinite.guards import random_state_setter
-from ..record.arrays import NO_SLOTS, Floats
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.arrays import Floats
+from ..record.suspicion import Cause, Suspicion
 from .batch import Batch
 from .bench import NotRun
 
@@ -67,7 +68,7 @@ def run(build: Callable[[], Any] | None, fit: Callable[..., Any], batch: Batch, 
     )
     cause = Cause("lost", text, _ADVICE[lost[0][0]])
     names = tuple(name for _, name in lost)
-    return Suspicion(NO_SLOTS, Confidence.PROVEN, "{subject} {is|are} lost in a resume", cause, names=names)
+    return proven("{subject} {is|are} lost in a resume", cause, names=names)
 
 
 class _Follower(Callback):

@@ -15,9 +15,9 @@ from torch import nn
 
 from ..analysis.outcome import beats_chance
 from ..compat.modules import held_by
+from ..ledger.check import proven
 from ..naming import format_number
-from ..record.arrays import NO_SLOTS
-from ..record.suspicion import A_FEW_STEPS, Cause, Confidence, Suspicion
+from ..record.suspicion import A_FEW_STEPS, Cause, Suspicion
 from .batch import Batch
 from .bench import Bench, NotRun, Snapshot
 
@@ -77,7 +77,7 @@ def run(bench: Bench, start: Start | None, planned_steps: int) -> Suspicion | st
         after = max(fit(changed, lambda losses: max(losses[-3:]) < goal)[-3:])
         if 0 <= after < goal:  # a loss without a lower bound falls further at any higher rate
             cause = Cause("one_batch", f"{course}; {change}, it falls to {format_number(after)}", advice)
-            return Suspicion(NO_SLOTS, Confidence.PROVEN, "the model does not learn even one batch", cause)
+            return proven("the model does not learn even one batch", cause)
     raise NotRun(f"{course}, and no other setting does much better, so this proves nothing")
 
 

@@ -18,9 +18,10 @@ from torch import Tensor
 from ..analysis.operations import Kind, is_kind, label_of, looks_like_write
 from ..analysis.predictions import maker
 from ..analysis.terms import ancestors
+from ..ledger.check import proven
 from ..naming import count
 from ..nonfinite.guards import global_state_restored
-from ..record.suspicion import Cause, Confidence, Suspicion
+from ..record.suspicion import Cause, Suspicion
 from ..record.trace import PARAMETER, Op, Where
 from ..trace.calls import map_leaves, tensors_in
 from ..trace.frames import is_torchs
@@ -104,7 +105,7 @@ class _Differences:
                 op = self._ops[suspects[name][0]]
                 advice = "check its `backward` with `torch.autograd.gradcheck`; if that is meant to differ, accept it"
                 cause = Cause("backward", f"{error}, for the weights before {label_of(op)}", advice, op.where)
-                return Suspicion(np.array(sorted(behind[name])), Confidence.PROVEN, _SYMPTOM, cause)
+                return proven(_SYMPTOM, cause, np.array(sorted(behind[name])))
         if not tested:
             raise NotRun("every weight lies before a surrogate gradient, which is meant to differ")
         if error := self._error(tested):
@@ -132,7 +133,7 @@ class _Differences:
                     )
                     advice = "compute it with torch operations; if it is meant to be constant, do so under `no_grad`"
                     cause = Cause("exported", text, advice, where)
-                    return Suspicion(np.array(sorted(slots)), Confidence.PROVEN, _SYMPTOM, cause)
+                    return proven(_SYMPTOM, cause, np.array(sorted(slots)))
         return None
 
     def _error(self, slots: set[int]) -> str:
