@@ -36,13 +36,10 @@ def samples_in_the_data(trace: Trace) -> dict[int, Samples]:
         return {}
     target = max(targets, key=len)
     # A target with an entry for each position does not tell time from batch.
-    if len(target) > 2 or (
-        len(target) == 2 and sum(shape[:2] == target for shape in shapes.values()) > bool(trace.batch)
-    ):
+    like_the_target = sum(shape[:2] == target for shape in shapes.values())
+    if len(target) > 2 or (len(target) == 2 and like_the_target > bool(trace.batch)):
         return {}
-    axes = {
-        index: [axis for axis, size in enumerate(shape[:2]) if size == target[0]] for index, shape in shapes.items()
-    }
+    axes = {at: [axis for axis, size in enumerate(shape[:2]) if size == target[0]] for at, shape in shapes.items()}
     agree = all(len(found) == 1 for found in axes.values())
     return {index: Samples(axis, target[0]) for index, (axis,) in axes.items()} if agree else {}
 
@@ -111,11 +108,9 @@ def _through(op: Op, operand: Operand, samples: Samples, operands: list[Operand]
         found = None  # it is summed over
     else:  # anything that works along other axes, with broadcasting
         found = axis + len(after) - len(before)
-    return (
-        samples._replace(axis=found)
-        if found is not None and found < len(after) and after[found] == before[axis]
-        else None
-    )
+    if found is None or found >= len(after) or after[found] != before[axis]:
+        return None
+    return samples._replace(axis=found)
 
 
 def _is_right_factor(op: Op, operand: Operand, operands: list[Operand]) -> bool:

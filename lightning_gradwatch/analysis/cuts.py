@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache, partial
 
 from ..record.trace import NOWHERE, PARAMETER, Op, Pass, Source, Trace, Where
 from .operations import Kind, is_kind, is_logging
@@ -44,11 +45,8 @@ class Missing:
 
 def by_grad_mode(op: Op) -> bool:
     """Whether an operation cuts the graph only because gradients are switched off."""
-    return (
-        op.cut
-        and op.grad_off is not None
-        and not (is_kind(op.name, Kind.DETACHMENT) or op.name == "data=" or op.exported)
-    )
+    cuts_anyway = is_kind(op.name, Kind.DETACHMENT) or op.name == "data=" or op.exported
+    return op.cut and op.grad_off is not None and not cuts_anyway
 
 
 def blame(op: Op) -> Where:
@@ -84,9 +82,8 @@ def _feeds(trace: Trace, at: int, op: Op, recent: list[int]) -> bool:
         return bool(given) and op.where.location == export.where.location
     # An array cannot be followed outside torch, so take a return from there within the same function.
     there, back = export.where.location, op.where.location
-    return op.imported and (
-        back is None or (there is not None and (there.path, there.function) == (back.path, back.function))
-    )
+    same_function = there and back and (there.path, there.function) == (back.path, back.function)
+    return op.imported and (back is None or bool(same_function))
 
 
 def _is_round(number: float) -> bool:
@@ -94,10 +91,8 @@ def _is_round(number: float) -> bool:
     return math.isfinite(number) and math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-12)
 
 
-def upstream(trace: Trace, links: dict[int, int], index: int) -> Iterator[int]:
-    yield from trace.ops[index].inputs
-    if index in links:
-        yield links[index]
+def upstream(trace: Trace, links: dict[int, int], index: int) -> tuple[int, ...]:
+    return (*trace.ops[index].inputs, links[index]) if index in links else trace.ops[index].inputs
 
 
 class Cuts:
@@ -169,14 +164,12 @@ def _rank(op: Op | None) -> int:
 
 
 def explainer(trace: Trace) -> Callable[[int], Missing | None]:
-    sweeps: dict[Pass, Cuts] = {}
+    cuts_of = cache(partial(Cuts, trace))
 
     def explain(slot: int) -> Missing | None:
         backward = trace.own_pass(slot)
         if backward is None:
             return Missing(NoGradReason.NO_BACKWARD) if trace.complete else None
-        if backward not in sweeps:
-            sweeps[backward] = Cuts(trace, backward)
-        return sweeps[backward].explain(slot)
+        return cuts_of(backward).explain(slot)
 
     return explain

@@ -69,13 +69,6 @@ _MAX_ALIKE, _MAX_CANDIDATES = 8, 16
 """Bound the search for the original of a parameter, which would be quadratic in a model of many like layers."""
 
 
-def twins(params: Params, weights: Fingerprints, slots: Sequence[int], originals: Mask) -> list[int]:
-    """Return the parameters for which one of `originals` has nearly the same values."""
-    values = weights.by_tensor(weights.values)
-    found = _counterparts(params, slots, originals)
-    return [slot for slot, others in found if any(_is_close(values[slot], values[other]) for other in others)]
-
-
 def followers(params: Params, written: Mask, before: Fingerprints, now: Fingerprints) -> Mask:
     """The written parameters that are now at, or on their way to, the value of one that is being trained."""
     old, new = before.by_tensor(before.values), now.by_tensor(now.values)
@@ -90,9 +83,8 @@ def followers(params: Params, written: Mask, before: Fingerprints, now: Fingerpr
 
 
 def _is_close(values: Floats, original: Floats) -> bool:
-    return values.shape == original.shape and bool(
-        np.linalg.norm(values - original) <= _CLOSE * np.linalg.norm(original)
-    )
+    limit = _CLOSE * np.linalg.norm(original)
+    return values.shape == original.shape and bool(np.linalg.norm(values - original) <= limit)
 
 
 def _counterparts(params: Params, slots: Sequence[int], originals: Mask) -> Iterator[tuple[int, list[int]]]:
@@ -141,10 +133,13 @@ def is_harmless_bias(record: StepRecord, trace: Trace, slot: int) -> bool:
 
 def are_copies(record: StepRecord, slots: Sequence[int], originals: Mask) -> bool:
     """Whether these parameters together mirror some of `originals`, as a target network does."""
-    sizes = record.params.size
-    mirrored = twins(record.params, record.weights, slots, originals) if record.weights else []
-    matrices = any(record.params.ndim[slot] > 1 for slot in mirrored)  # all norm layers start alike
-    return matrices and bool(sizes[mirrored].sum() >= _MIRRORED_SHARE * sizes[list(slots)].sum())
+    if not record.weights:
+        return False
+    params, values = record.params, record.weights.by_tensor(record.weights.values)
+    found = _counterparts(params, slots, originals)
+    mirrored = [slot for slot, others in found if any(_is_close(values[slot], values[other]) for other in others)]
+    matrices = any(params.ndim[slot] > 1 for slot in mirrored)  # all norm layers start alike
+    return matrices and bool(params.size[mirrored].sum() >= _MIRRORED_SHARE * params.size[list(slots)].sum())
 
 
 def _is_bias(name: str) -> bool:

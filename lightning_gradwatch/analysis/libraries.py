@@ -23,12 +23,8 @@ def for_library_users(record: StepRecord, suspicion: Suspicion, *, crashes: bool
     line = cause.where.location
     # A project may be installed like a library, and its `training_step` is still the user's own.
     by_the_user = line is not None and (line == cause.where.user_location or line.function == "training_step")
-    if (
-        not params.libraries
-        or by_the_user
-        or cause.kind in _NEEDS_THE_USER
-        or suspicion.confidence < Confidence.UNPROVEN
-    ):
+    stays_as_it_is = by_the_user or cause.kind in _NEEDS_THE_USER or suspicion.confidence < Confidence.UNPROVEN
+    if stays_as_it_is or not params.libraries:
         yield suspicion
         return
     # If nothing in the library's module learns, it is the user who does not call it or drops its result.
@@ -41,27 +37,23 @@ def for_library_users(record: StepRecord, suspicion: Suspicion, *, crashes: bool
     for package in dict.fromkeys(packages.tolist()):
         part = suspicion.narrowed(packages == package)
         if package:
-            part = replace(
-                part, cause=_cause(package, cause), severity=None if is_most or crashes else Severity.WARNING
-            )
-        if package and is_most and params.share(params.mask(part.slots)) > _WORTH_KEEPING:
-            advice = (
-                f"so much of the model is meant to learn: check the arguments and the data that you give `{package}`"
-            )
-            part = replace(part, cause=replace(part.cause, help=advice))
+            reworded = _cause(package, cause, keep=is_most and params.share(params.mask(part.slots)) > _WORTH_KEEPING)
+            part = replace(part, cause=reworded, severity=None if is_most or crashes else Severity.WARNING)
         yield part
 
 
-def _cause(package: str, cause: Cause) -> Cause:
+def _cause(package: str, cause: Cause, *, keep: bool) -> Cause:
+    """Reword a cause for the user of a package. With `keep`, the advice is not to freeze the parameters."""
     freeze = "freeze {subject} with `requires_grad_(False)`"
     advice = f"{freeze}, or build the model without {{it|them}} if `{package}` has an option for that"
     if cause.kind in ("not_called", "not_used", "unreached"):
-        text = (
-            f"{{subject}} {{belongs|belong}} to `{package}`, whose code does not use {{it|them}} in this configuration"
-        )
+        text = f"{{subject}} {{belongs|belong}} to `{package}`, "
+        text += "whose code does not use {it|them} in this configuration"
     elif cause.kind == "dead_end":
         text = f"`{package}` computes an output from {{subject}} that your loss does not use"
         advice = f"use that output if you need it; otherwise {advice}"
     else:
         text = f"within `{package}`, {cause.text}"
+    if keep:
+        advice = f"so much of the model is meant to learn: check the arguments and the data that you give `{package}`"
     return replace(cause, text=text, help=advice)

@@ -49,13 +49,10 @@ def computed_inputs(trace: Trace, op: Op) -> frozenset[int]:
 
 def leaves_only_noise(trace: Trace, change: Change) -> bool:
     """Whether an operation loses more of a gradient than its operands explain, as only cancellation does."""
-    op, inputs = change.op, [trace.ops[index] for index in change.op.inputs]
+    op, inputs = change.op, trace.inputs_of(change.op)
     sizes = [source.value_range.magnitude for source in inputs if source.floating]
-    sizes = [
-        size
-        for size in (*sizes, *(abs(n) for n in op.numbers if is_kind(op.name, Kind.MULTIPLICATION | Kind.DIVISION)))
-        if 0 < size < math.inf
-    ]
+    factors = op.numbers if is_kind(op.name, Kind.MULTIPLICATION | Kind.DIVISION) else ()
+    sizes = [size for size in (*sizes, *map(abs, factors)) if 0 < size < math.inf]
     if is_kind(op.name, Kind.RECURRENT):  # a long chain of steps, each of which shrinks it
         return False
     if change.cancels:

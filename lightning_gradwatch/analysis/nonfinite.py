@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ..record.trace import OUTSIDE, PARAMETER, Op, Pass, Trace
+from ..record.trace import OUTSIDE, PARAMETER, Op, Pass, Trace, reachable
 
 
 class Stage(Enum):
@@ -62,14 +62,13 @@ def _behind(trace: Trace, backward: Pass, index: int) -> Origin | None:
     if op is None or nan is None:
         return None
     origin = _in_forward(trace.ops, op) or Origin(Stage.BACKWARD, op, nan)
-    inputs = [trace.ops[index] for index in origin.op.inputs]
+    inputs = trace.inputs_of(origin.op)
     if any(source.unseen or not source.value_range.known for source in (origin.op, *inputs) if source.floating):
         return replace(origin, stage=Stage.UNSEEN)
     if origin.stage is Stage.BACKWARD and not nodes[index].got.finite and nodes[index].senders:
         return replace(origin, stage=Stage.HOOK)
-    if origin.stage is Stage.FORWARD and any(
-        source.name != PARAMETER and source.value_range.sampled for source in inputs
-    ):
+    has_sampled_data = any(source.name != PARAMETER and source.value_range.sampled for source in inputs)
+    if origin.stage is Stage.FORWARD and has_sampled_data:
         return replace(origin, stage=Stage.INPUT_OR_FORWARD)
     return origin
 
@@ -93,16 +92,11 @@ def _in_forward(ops: list[Op], op: Op) -> Origin | None:
 
 def _nonfinite_inputs(ops: list[Op], op: Op) -> list[Op]:
     """The inputs that are not finite. A sample can miss a NaN, so a view or a write stands for its own inputs."""
-    bad = []
-    waiting = list(op.inputs)
-    seen = set(op.inputs)
-    for index in waiting:
-        source = ops[index]
-        if not source.value_range.finite:
-            bad.append(source)
-        elif source.value_range.sampled:
-            waiting += [behind for behind in source.inputs if behind not in seen]
-            seen.update(source.inputs)
+
+    def may_hide(index: int) -> tuple[int, ...]:
+        return ops[index].inputs if ops[index].value_range.finite and ops[index].value_range.sampled else ()
+
+    bad = [ops[index] for index in reachable(op.inputs, may_hide) if not ops[index].value_range.finite]
     return sorted(bad, key=lambda source: source.is_state)
 
 

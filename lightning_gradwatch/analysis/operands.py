@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..naming import format_number
 from ..record.suspicion import Cause
-from ..record.trace import OUTSIDE, PARAMETER, Op, Trace
+from ..record.trace import PARAMETER, Op, Trace
 from .nonfinite import Origin, Stage
 from .operations import Kind, factors_of, is_elementwise, is_kind, is_loss, label_of
 from .paths import Change, source_of_large_value
@@ -39,27 +39,15 @@ def span(op: Op) -> str:
     return low if op.numel == 1 else f"only {low}"
 
 
-def of_zero_factor(op: str, factor: Op | None, names: Sequence[str]) -> Reason:
-    later = "a schedule that raises it later resolves this"
-    if factor is None:
-        return Reason(f"{op} has a factor of 0, which multiplies the gradient by zero", f"give it a weight; {later}")
-    if factor.name == PARAMETER:
-        name = names[factor.slot]
-        return Reason(f"{op} multiplies by {name}, which is all zero and is not trained", f"initialise {name}")
-    if factor.name == OUTSIDE or not factor.where.location:
-        if factor.numel == 1:
-            return Reason(f"{op} has a factor that is 0", f"give it a weight; {later}")
-        return Reason(f"an input of {op} is all zero", "check where that data is loaded or made")
-    text = f"an input of {op} is all zero, as {label_of(factor)} gives nothing else ({factor.where.location.short})"
-    return Reason(text, f"check that line; {later}")
+def _multiplies(change: Change) -> str:
+    calls = f" over {change.calls} calls" if change.calls > 1 else ""
+    return f"{label_of(change.op)} multiplies the gradient by about 1e{change.orders:.0f}{calls}"
 
 
 def explain_small_gradient(trace: Trace, change: Change, names: Sequence[str]) -> Reason:
     """Explain an operation that shrinks a gradient by orders of magnitude."""
-    op, label = change.op, label_of(change.op)
-    inputs = [source for index in op.inputs if (source := trace.ops[index]).floating and source.value_range.known]
-    calls = f" over {change.calls} calls" if change.calls > 1 else ""
-    shrinks = f"{label} multiplies the gradient by about 1e{change.orders:.0f}{calls}"
+    op, label, shrinks = change.op, label_of(change.op), _multiplies(change)
+    inputs = [source for source in trace.inputs_of(op) if source.floating and source.value_range.known]
     if change.calls > 1 and change.steepest > change.orders / 2:  # no one call stands out
         if is_elementwise(trace, op):
             return Reason(shrinks, f"replace {label} by an activation with a slope near 1, or add skip connections")
@@ -68,9 +56,8 @@ def explain_small_gradient(trace: Trace, change: Change, names: Sequence[str]) -
         advice = "read the state at the last real token and not after the padding, or shorten the sequences"
         return Reason(f"{shrinks} on its way back through the time steps", advice)
     if inputs and (is_elementwise(trace, op) or is_kind(op.name, Kind.SOFTMAX)):
-        return Reason(
-            f"{shrinks}, as it is nearly flat at its input: {span(inputs[0])}", f"bring the input of {label} near 0"
-        )
+        text = f"{shrinks}, as it is nearly flat at its input: {span(inputs[0])}"
+        return Reason(text, f"bring the input of {label} near 0")
     if is_kind(op.name, Kind.DIVISION) and (divisor := _divisor(op, inputs)) is not None:
         return Reason(f"{shrinks}: the divisor is {format_number(max(map(abs, divisor)))}", "divide by less")
     if is_kind(op.name, Kind.MULTIPLICATION) and len(op.inputs) == 1 and op.numbers:
@@ -87,37 +74,27 @@ def explain_small_gradient(trace: Trace, change: Change, names: Sequence[str]) -
 def explain_large_gradient(trace: Trace, change: Change) -> tuple[Op, Reason | None]:
     """Find the operation to blame for a gradient that grows by orders of magnitude, and the reason."""
     op, from_data = source_of_large_value(trace, change.op)
-    label, inputs = label_of(op), [source for index in op.inputs if (source := trace.ops[index]).floating]
+    label, inputs = label_of(op), [source for source in trace.inputs_of(op) if source.floating]
     if from_data:
-        largest = max(source.value_range.magnitude for source in inputs or [op])
-        return op, Reason(
-            f"the data that goes into {label} is as large as {format_number(largest)}", "scale or clip that data"
-        )
+        largest = format_number(max(source.value_range.magnitude for source in inputs or [op]))
+        return op, Reason(f"the data that goes into {label} is as large as {largest}", "scale or clip that data")
     if op is not change.op:
-        text = (
-            f"{label} makes values as large as {format_number(op.value_range.magnitude)}, which multiply the gradient"
-        )
+        largest = format_number(op.value_range.magnitude)
+        text = f"{label} makes values as large as {largest}, which multiply the gradient"
     elif is_loss(op):
         return op, None
     else:
-        calls = f" over {change.calls} calls" if change.calls > 1 else ""
-        text = f"{label} multiplies the gradient by about 1e{change.orders:.0f}{calls}"
+        text = _multiplies(change)
     if is_kind(op.name, Kind.DIVISION | Kind.INVERSE) and (divisor := _divisor(op, inputs)):
-        smallest = (
-            "comes near 0"
-            if divisor[0] < 0 < divisor[1]
-            else f"is {format_number(min(divisor, key=abs))} at its smallest"
-        )
-        return op, Reason(
-            f"{text}: the divisor {smallest}", "keep the divisor away from 0, with `clamp` or a larger epsilon"
-        )
+        smallest = format_number(min(divisor, key=abs))
+        how = "comes near 0" if divisor[0] < 0 < divisor[1] else f"is {smallest} at its smallest"
+        advice = "keep the divisor away from 0, with `clamp` or a larger epsilon"
+        return op, Reason(f"{text}: the divisor {how}", advice)
     if is_kind(op.name, Kind.MULTIPLICATION) and len(op.inputs) == 1 and op.numbers:
         return op, Reason(f"{text}: the factor is {format_number(op.numbers[0])}", "lower that factor")
     if is_kind(op.name, Kind.NORMALISATION):
-        return op, Reason(
-            f"{text}: it divides by a spread that is nearly 0",
-            f"raise the `eps` of {label}, or the spread of its input",
-        )
+        advice = f"raise the `eps` of {label}, or the spread of its input"
+        return op, Reason(f"{text}: it divides by a spread that is nearly 0", advice)
     if not inputs:
         return op, Reason(text, "bound its result")
     source = max(inputs, key=lambda source: source.value_range.magnitude)
@@ -128,17 +105,17 @@ def explain_large_gradient(trace: Trace, change: Change) -> tuple[Op, Reason | N
 def of_nonfinite(trace: Trace, origin: Origin, names: Sequence[str]) -> Reason | None:
     """What an operation was given when it made a NaN or Inf, if that explains it."""
     op, label = origin.op, label_of(origin.op)
-    inputs = [source for index in op.inputs if (source := trace.ops[index]).floating or is_kind(op.name, Kind.DIVISION)]
+    inputs = [source for source in trace.inputs_of(op) if source.floating or is_kind(op.name, Kind.DIVISION)]
     for source in inputs:
         if source.name == PARAMETER and not source.value_range.finite:
-            return Reason(
-                f"{names[source.slot]} is not finite", f"check how {names[source.slot]} is initialised or loaded"
-            )
+            name = names[source.slot]
+            return Reason(f"{name} is not finite", f"check how {name} is initialised or loaded")
         if source.numel == 0:
             return Reason("its input is empty", "skip the term when nothing is selected")
     if not inputs or not inputs[0].value_range.known:
         return None
-    first, low = inputs[0], inputs[0].value_range.low
+    first = inputs[0]
+    low, high = first.value_range.low, first.value_range.high
     if is_kind(op.name, Kind.DIVISION | Kind.INVERSE) and (divisor := _divisor(op, inputs)) is not None:
         advice = f"keep the divisor away from 0, with `clamp` or an epsilon; {_NO_MASK_HELPS}"
         if divisor[0] <= 0 <= divisor[1]:
@@ -147,46 +124,36 @@ def of_nonfinite(trace: Trace, origin: Origin, names: Sequence[str]) -> Reason |
             return Reason(f"the divisor is as small as {format_number(min(divisor, key=abs))}", advice)
     if is_kind(op.name, Kind.EXPONENTIAL):
         advice = f"bound the input of {label}, or stay in log space, as `logsumexp` and `softplus` do"
-        return Reason(f"{label} got {format_number(first.value_range.high)}", advice)
+        return Reason(f"{label} got {format_number(high)}", advice)
     if is_kind(op.name, Kind.LOGARITHM | Kind.ROOT | Kind.POWER) and low <= 0 and not is_overflow(trace, origin):
-        return Reason(
-            f"{label} got {format_number(low)}", f"keep its input above 0, with `clamp` or an epsilon; {_NO_MASK_HELPS}"
-        )
+        advice = f"keep its input above 0, with `clamp` or an epsilon; {_NO_MASK_HELPS}"
+        return Reason(f"{label} got {format_number(low)}", advice)
     if is_kind(op.name, Kind.ARC):
-        return Reason(
-            f"{label} got {format_number(max(low, first.value_range.high, key=abs))}",
-            "clamp its input to just inside -1 and 1",
-        )
+        furthest = max(low, high, key=abs)
+        return Reason(f"{label} got {format_number(furthest)}", "clamp its input to just inside -1 and 1")
     if is_kind(op.name, Kind.LENGTH) and op.value_range.low == 0:
         text = "its input is all zero" if first.value_range.zero else "its result is 0 in places, where it has no slope"
         return Reason(text, "take the root of the sum of squares plus an epsilon")
     if is_kind(op.name, Kind.LENGTH) and first.numel == op.numel:
         return Reason("it runs over a single value", "skip it for a single value, or pass `correction=0`")
     if is_kind(op.name, Kind.SPECTRAL) and origin.stage is Stage.BACKWARD:
-        return Reason(
-            "it divides by the gaps between the eigenvalues, and two are equal",
-            "leave such matrices out, or add a little noise to their diagonal",
-        )
+        advice = "leave such matrices out, or add a little noise to their diagonal"
+        return Reason("it divides by the gaps between the eigenvalues, and two are equal", advice)
     if is_kind(op.name, Kind.SOFTMAX) and low == -math.inf:
-        return Reason(
-            "a whole row of its input is -inf", "leave one entry of each row unmasked, or mask with a finite value"
-        )
+        advice = "leave one entry of each row unmasked, or mask with a finite value"
+        return Reason("a whole row of its input is -inf", advice)
     if infinite := next((source for source in inputs if not source.value_range.finite), None):
         return Reason(f"an input holds {span(infinite)}", "use a large finite value in place of the infinity")
     if is_overflow(trace, origin):
-        largest = max(source.value_range.magnitude for source in inputs)
-        return Reason(
-            f"it got values as large as {format_number(largest)}", "scale them down, or compute this in a wider dtype"
-        )
-    return Reason(
-        f"it got {span(first)}", f"keep the inputs at which it is undefined away from {label}; {_NO_MASK_HELPS}"
-    )
+        largest = format_number(max(source.value_range.magnitude for source in inputs))
+        return Reason(f"it got values as large as {largest}", "scale them down, or compute this in a wider dtype")
+    advice = f"keep the inputs at which it is undefined away from {label}; {_NO_MASK_HELPS}"
+    return Reason(f"it got {span(first)}", advice)
 
 
 def is_overflow(trace: Trace, origin: Origin) -> bool:
     """Whether the operation's inputs were finite, and merely too large."""
-    sizes = [trace.ops[index].value_range.magnitude for index in origin.op.inputs]
-    large = any(_OVERFLOWS < size < math.inf for size in sizes)
+    large = any(_OVERFLOWS < source.value_range.magnitude < math.inf for source in trace.inputs_of(origin.op))
     return large or is_kind(origin.op.name, Kind.EXPONENTIAL)
 
 

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import re
-from enum import Flag, auto
+from enum import Flag
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from ..record.trace import PARAMETER, Op, Trace
+
+_LAYERS = "mm bmm mv *addmm *addbmm addmv *matmul *linear einsum conv[0-9_o]* *_conv* *rnn* *attention*"
+_LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss nll_loss cross_entropy binary_cross_entropy*"
+_PATTERNS: dict[int, list[str]] = {}
+"""The patterns of each kind, by its flag."""
+
+
+def _named(patterns: str) -> int:
+    """Return the flag of a new kind. A pattern matches the name as torch gives it, or as `plain_name` does."""
+    flag = 1 << len(_PATTERNS)
+    _PATTERNS[flag] = patterns.split()
+    return flag
 
 
 class Kind(Flag):
@@ -15,141 +27,85 @@ class Kind(Flag):
 
     __hash__ = object.__hash__  # a member is a singleton, and Enum's own hash is slow for a cache that every call uses
 
-    ADDITION = auto()
-    SUBTRACTION = auto()
-    MULTIPLICATION = auto()
-    DIVISION = auto()
-    COMPARISON = auto()
-    PRODUCT = auto()
+    ADDITION = _named("add [ir]add")
+    SUBTRACTION = _named("sub [ir]sub")
+    MULTIPLICATION = _named("mul [ir]mul")
+    DIVISION = _named("div rdiv truediv [ir]truediv true_divide")
+    COMPARISON = _named("lt le gt ge eq ne")
+    PRODUCT = _named(f"{_LAYERS} mul div addc* lerp dot vdot norm *_norm *_norm_*")
     """The gradient for one input is scaled by another input."""
-    LAYER = auto()
+    LAYER = _named(f"{_LAYERS} lstm* gru*")
     """A sum of products, as a linear or convolutional layer is."""
-    CONVOLUTION = auto()
-    RECURRENT = auto()
-    ROUNDING = auto()
-    SOFTMAX = auto()
-    NORMALISATION = auto()
-    EXPONENTIAL = auto()
-    LOGARITHM = auto()
-    ROOT = auto()
-    POWER = auto()
-    INVERSE = auto()
+    CONVOLUTION = _named("conv[0-9_o]* *_conv*")
+    RECURRENT = _named("*rnn* lstm gru")
+    ROUNDING = _named("round sign sgn floor ceil trunc argmax argmin bernoulli fake_quantize*")
+    SOFTMAX = _named("softmax log_softmax softmin safe_softmax gumbel_softmax")
+    NORMALISATION = _named("*layer_norm *batch_norm* *group_norm instance_norm *rms_norm normalize")
+    EXPONENTIAL = _named("exp exp2 expm1 cosh sinh")
+    LOGARITHM = _named("log log2 log10 log1p")
+    ROOT = _named("sqrt rsqrt")
+    POWER = _named("pow ipow float_power")
+    INVERSE = _named("reciprocal rdiv rtruediv")
     """The first operand is the divisor."""
-    ARC = auto()
+    ARC = _named("acos asin atanh arccos arcsin arctanh erfinv")
     """The function is defined between -1 and 1."""
-    LENGTH = auto()
+    LENGTH = _named("norm linalg_norm linalg_vector_norm std cdist pdist dist pairwise_distance hypot")
     """The root of a sum of squares."""
-    SPECTRAL = auto()
+    SPECTRAL = _named("*eig *eigh *svd")
     """The operation finds eigenvectors or singular vectors."""
-    HAS_A_KNEE = auto()
+    HAS_A_KNEE = _named("prelu clamp* clip minimum maximum min max")
     """The second operand acts only on the values on one side of a point."""
-    BOUND = auto()
+    BOUND = _named("clamp* clip hardtanh relu relu6 min max minimum maximum fmin fmax threshold")
     """The operation holds its input within limits."""
-    LOSS = auto()
+    LOSS = _named("*loss *entropy *entropy_with_logits kl_div mean")
     """The operation can reduce errors to one number."""
-    COMPARES = auto()
+    COMPARES = _named(f"{_LOSSES} kl_div gaussian_nll_loss cosine_similarity cosine_embedding_loss pairwise_distance")
     """The operation takes a prediction and then its target."""
-    STANDARD_LOSS = auto()
+    STANDARD_LOSS = _named(_LOSSES)
     """The operation is one of the loss functions whose value can be held against that of a constant prediction."""
-    EMBEDDING = auto()
-    OVER_CLASSES = auto()
+    EMBEDDING = _named("embedding embedding_bag")
+    OVER_CLASSES = _named("cross_entropy nll_loss")
     """The prediction has a score for each class along the second axis."""
-    TAKES_LOGITS = auto()
-    TAKES_LOG_PROBABILITIES = auto()
-    SIGMOID = auto()
-    ATTENTION = auto()
-    REDUCTION = auto()
-    RESHAPE = auto()
+    TAKES_LOGITS = _named("cross_entropy binary_cross_entropy_with_logits log_softmax log_sigmoid logsigmoid")
+    TAKES_LOG_PROBABILITIES = _named("nll_loss kl_div ctc_loss")
+    SIGMOID = _named("sigmoid special_expit")
+    ATTENTION = _named("multi_head_attention_forward scaled_dot_product_attention")
+    REDUCTION = _named("sum mean nansum nanmean amax amin max min logsumexp prod std var")
+    RESHAPE = _named("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel")
     """The operation keeps the values in their order."""
-    PERMUTATION = auto()
-    CAST = auto()
-    DROPOUT = auto()
-    RANDOM = auto()
-    JOIN = auto()
-    SLICE = auto()
-    REARRANGEMENT = auto()
+    PERMUTATION = _named("transpose permute t m_t swapaxes swapdims movedim moveaxis")
+    CAST = _named("to cpu cuda float double half bfloat16 type type_as contiguous clone")
+    DROPOUT = _named("*dropout*")
+    RANDOM = _named("rand* normal uniform bernoulli")
+    JOIN = _named("cat stack")
+    SLICE = _named("getitem select slice narrow split* chunk unbind")
+    REARRANGEMENT = _named("cat stack constant_pad* view* reshape* transpose permute")
     """The backward pass only hands out parts of a gradient."""
-    KEEPS_TERMS = auto()
+    KEEPS_TERMS = _named("mean sum neg clone to cpu cuda float double half type_as squeeze unsqueeze view reshape")
     """A term of the loss is still that term after it."""
-    CHECKPOINT = auto()
-    DETACHMENT = auto()
-    NEW_TENSOR = auto()
+    CHECKPOINT = _named("*checkpoint_function")
+    DETACHMENT = _named("data detach")
+    NEW_TENSOR = _named("tensor new_tensor parameter alias")
     """The operation wraps or copies values without their graph."""
-    EXPORT = auto()
+    EXPORT = _named("item tolist numpy __array__ __float__ __int__ __bool__ __index__ __complex__ __dlpack__")
     """The operation turns a tensor into a Python or NumPy value."""
-    IMPORT = auto()
-    OVERWRITE = auto()
+    IMPORT = _named("tensor as_tensor asarray new_tensor full scalar_tensor")
+    OVERWRITE = _named("copy_ fill_ zero_ set_ normal_ uniform_ bernoulli_ random_ data=")
     """The operation sets its target without reading it."""
-    MAY_ZERO = auto()
+    MAY_ZERO = _named("zero_ fill_ mul_")
     """With no argument but zero, it clears its target."""
-    UNINITIALISED = auto()
-    SHAPED_LIKE_FIRST = auto()
+    UNINITIALISED = _named("*empty*")
+    SHAPED_LIKE_FIRST = _named("*_like new new_*")
     """The first argument lends only its shape, dtype or device."""
-    SHAPED_LIKE_SECOND = auto()
-    METADATA = auto()
+    SHAPED_LIKE_SECOND = _named("type_as expand_as view_as reshape_as to")
+    METADATA = _named(
+        "size dim ndimension numel nelement stride element_size data_ptr storage_offset is_floating_point is_complex "
+        "is_contiguous untyped_storage get_device len hash repr format register_hook retain_grad "
+        "has_compatible_shallow_copy_type"
+    )
     """The operation reads no values."""
 
 
-# A pattern matches the name as torch gives it, or as `plain_name` does.
-_PATTERNS = {
-    Kind.ADDITION: "add [ir]add",
-    Kind.SUBTRACTION: "sub [ir]sub",
-    Kind.MULTIPLICATION: "mul [ir]mul",
-    Kind.DIVISION: "div rdiv truediv [ir]truediv true_divide",
-    Kind.COMPARISON: "lt le gt ge eq ne",
-    Kind.PRODUCT: "mul div addc* lerp mm bmm mv dot vdot *addmm *addbmm addmv *matmul *linear einsum conv[0-9_o]* "
-    "*_conv* norm *_norm *_norm_* *rnn* *attention*",
-    Kind.LAYER: "mm bmm mv *addmm *addbmm addmv *matmul *linear einsum conv[0-9_o]* *_conv* "
-    "*rnn* lstm* gru* *attention*",
-    Kind.CONVOLUTION: "conv[0-9_o]* *_conv*",
-    Kind.ROUNDING: "round sign sgn floor ceil trunc argmax argmin bernoulli fake_quantize*",
-    Kind.RECURRENT: "*rnn* lstm gru",
-    Kind.SPECTRAL: "*eig *eigh *svd",
-    Kind.SOFTMAX: "softmax log_softmax softmin safe_softmax gumbel_softmax",
-    Kind.NORMALISATION: "*layer_norm *batch_norm* *group_norm instance_norm *rms_norm normalize",
-    Kind.EXPONENTIAL: "exp exp2 expm1 cosh sinh",
-    Kind.LOGARITHM: "log log2 log10 log1p",
-    Kind.ROOT: "sqrt rsqrt",
-    Kind.POWER: "pow ipow float_power",
-    Kind.INVERSE: "reciprocal rdiv rtruediv",
-    Kind.ARC: "acos asin atanh arccos arcsin arctanh erfinv",
-    Kind.LENGTH: "norm linalg_norm linalg_vector_norm std cdist pdist dist pairwise_distance hypot",
-    Kind.HAS_A_KNEE: "prelu clamp* clip minimum maximum min max",
-    Kind.BOUND: "clamp* clip hardtanh relu relu6 min max minimum maximum fmin fmax threshold",
-    Kind.LOSS: "*loss *entropy *entropy_with_logits kl_div mean",
-    Kind.COMPARES: "mse_loss l1_loss smooth_l1_loss huber_loss nll_loss kl_div cross_entropy binary_cross_entropy* "
-    "gaussian_nll_loss cosine_similarity cosine_embedding_loss pairwise_distance",
-    Kind.STANDARD_LOSS: "mse_loss l1_loss smooth_l1_loss huber_loss nll_loss cross_entropy binary_cross_entropy*",
-    Kind.EMBEDDING: "embedding embedding_bag",
-    Kind.OVER_CLASSES: "cross_entropy nll_loss",
-    Kind.TAKES_LOGITS: "cross_entropy binary_cross_entropy_with_logits log_softmax log_sigmoid logsigmoid",
-    Kind.TAKES_LOG_PROBABILITIES: "nll_loss kl_div ctc_loss",
-    Kind.SIGMOID: "sigmoid special_expit",
-    Kind.ATTENTION: "multi_head_attention_forward scaled_dot_product_attention",
-    Kind.REDUCTION: "sum mean nansum nanmean amax amin max min logsumexp prod std var",
-    Kind.RESHAPE: "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel",
-    Kind.PERMUTATION: "transpose permute t m_t swapaxes swapdims movedim moveaxis",
-    Kind.CAST: "to cpu cuda float double half bfloat16 type type_as contiguous clone",
-    Kind.DROPOUT: "*dropout*",
-    Kind.RANDOM: "rand* normal uniform bernoulli",
-    Kind.JOIN: "cat stack",
-    Kind.SLICE: "getitem select slice narrow split* chunk unbind",
-    Kind.REARRANGEMENT: "cat stack constant_pad* view* reshape* transpose permute",
-    Kind.KEEPS_TERMS: "mean sum neg clone to cpu cuda float double half type_as squeeze unsqueeze view reshape",
-    Kind.CHECKPOINT: "*checkpoint_function",
-    Kind.DETACHMENT: "data detach",
-    Kind.NEW_TENSOR: "tensor new_tensor parameter alias",
-    Kind.EXPORT: "item tolist numpy __array__ __float__ __int__ __bool__ __index__ __complex__ __dlpack__",
-    Kind.IMPORT: "tensor as_tensor asarray new_tensor full scalar_tensor",
-    Kind.OVERWRITE: "copy_ fill_ zero_ set_ normal_ uniform_ bernoulli_ random_ data=",
-    Kind.MAY_ZERO: "zero_ fill_ mul_",
-    Kind.UNINITIALISED: "*empty*",
-    Kind.SHAPED_LIKE_FIRST: "*_like new new_*",
-    Kind.SHAPED_LIKE_SECOND: "type_as expand_as view_as reshape_as to",
-    Kind.METADATA: "size dim ndimension numel nelement stride element_size data_ptr storage_offset is_floating_point "
-    "is_complex is_contiguous untyped_storage get_device len hash repr format register_hook retain_grad "
-    "has_compatible_shallow_copy_type",
-}
 _NOT_IN_PLACE = ("__int__", "__index__", "__invert__", "__iter__")
 _LABELS = {
     Kind.COMPARISON: "the comparison",
@@ -170,10 +126,10 @@ def plain_name(name: str) -> str:
 @lru_cache(maxsize=4096)
 def kinds_of(name: str) -> Kind:
     name = name.removeprefix("_foreach_")
-    found = Kind(0)
-    for kind, patterns in _PATTERNS.items():
-        if any(fnmatchcase(form, pattern) for form in (name, plain_name(name)) for pattern in patterns.split()):
-            found |= kind
+    forms, found = (name, plain_name(name)), Kind(0)
+    for flag, patterns in _PATTERNS.items():
+        if any(fnmatchcase(form, pattern) for form in forms for pattern in patterns):
+            found |= Kind(flag)
     return found
 
 
@@ -211,7 +167,7 @@ def is_logging(op: Op) -> bool:
 
 def is_elementwise(trace: Trace, op: Op) -> bool:
     """Whether it maps each value of one tensor to a value of its own, as an activation does."""
-    same_shape = [trace.ops[index].shape for index in op.inputs] == [op.shape]
+    same_shape = [source.shape for source in trace.inputs_of(op)] == [op.shape]
     return same_shape and not is_kind(op.name, Kind.DROPOUT | Kind.SOFTMAX | Kind.NORMALISATION | Kind.PRODUCT)
 
 

@@ -158,8 +158,6 @@ def explain_no_signal(record: StepRecord) -> Reason:
     if record.terms and len(values := record.terms.values) > 1:
         places = ((where.location, value) for where, value in values.items())
         terms = [format_number(value) + (f" at {place.short}" if place else "") for place, value in places]
-        return Reason(
-            f"on step {record.terms.step} the loss had {len(terms)} terms: {listing(terms, 6)}",
-            "train once without the other terms; if it then learns, lower their weights or look for a stray sum",
-        )
+        advice = "train once without the other terms; if it then learns, lower their weights or look for a stray sum"
+        return Reason(f"on step {record.terms.step} the loss had {len(terms)} terms: {listing(terms, 6)}", advice)
     return NO_REASON

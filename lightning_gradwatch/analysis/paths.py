@@ -19,16 +19,16 @@ _MOST_OF_THEM = 0.6
 """An activation explains idle units if it blocks at least this part of them."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Change:
     """An operation that changes the size of a gradient, summed over all its calls from one line."""
 
     op: Op
-    orders: float
-    calls: int
-    product: bool
+    orders: float = 0.0
+    calls: int = 0
+    product: bool = False
     """The operation multiplies the gradient by another operand."""
-    cancels: bool
+    cancels: bool = False
     """The gradients that it adds up cancel each other."""
     steepest: float = 0.0
     """The orders of that one call which changes it most, which is `op`."""
@@ -49,33 +49,24 @@ def biggest_change(trace: Trace, backward: Pass, slot: int, sign: int) -> Change
     carried, previous = 0.0, None
     for node, sent, target in main_path(backward, slot):
         op = trace.op_of(node)
-        if (
-            op is None
-            or (sign < 0 and is_loss(op))
-            or not (0 < node.got.magnitude < math.inf and 0 < sent.magnitude < math.inf)
-        ):
+        is_measured = 0 < node.got.magnitude < math.inf and 0 < sent.magnitude < math.inf
+        if op is None or not is_measured or (sign < 0 and is_loss(op)):
             continue
         orders, carried = math.log10(sent.magnitude / node.got.magnitude) + carried, 0.0
         if is_kind(node.name, Kind.REARRANGEMENT):  # it only hands out parts, whose sizes the next operation has set
             carried = orders
             continue
-        lost = (
-            math.log10(target.got.magnitude / sent.magnitude)
-            if len(target.senders) > 1 and target.got.magnitude
-            else 0.0
-        )
-        cancels = lost < -_STANDS_OUT
-        orders += lost if cancels else 0
-        earlier = changes.get((op.name, op.where), Change(op, 0.0, 0, False, False))
-        earlier_is_steeper = earlier.calls and sign * earlier.steepest > sign * orders
-        changes[op.name, op.where] = Change(
-            op=earlier.op if earlier_is_steeper else op,
-            orders=earlier.orders + orders,
-            calls=earlier.calls if op is previous and earlier.calls else earlier.calls + 1,
-            product=earlier.product or is_kind(node.name, Kind.PRODUCT),
-            cancels=earlier.cancels or cancels,
-            steepest=earlier.steepest if earlier_is_steeper else orders,
-        )
+        is_summed = len(target.senders) > 1 and target.got.magnitude
+        lost = math.log10(target.got.magnitude / sent.magnitude) if is_summed else 0.0
+        change = changes.setdefault((op.name, op.where), Change(op))
+        if lost < -_STANDS_OUT:
+            change.cancels = True
+            orders += lost
+        if not change.calls or sign * orders >= sign * change.steepest:
+            change.op, change.steepest = op, orders
+        change.orders += orders
+        change.calls += op is not previous  # one call may make several nodes
+        change.product |= is_kind(node.name, Kind.PRODUCT)
         previous = op
     biggest = max(changes.values(), key=lambda change: sign * change.orders, default=None)
     return biggest if biggest and sign * biggest.orders >= _STANDS_OUT else None
@@ -96,9 +87,9 @@ def small_factors(trace: Trace, op: Op) -> set[int]:
 
 def source_of_large_value(trace: Trace, op: Op) -> tuple[Op, bool]:
     """Follow an operation's largest input back to where it became large, and say whether that is the input data."""
-    ops, current = trace.ops, op
+    current = op
     while current.inputs:
-        largest = max((ops[index] for index in current.inputs), key=lambda source: source.value_range.magnitude)
+        largest = max(trace.inputs_of(current), key=lambda source: source.value_range.magnitude)
         jump = current.value_range.magnitude / max(largest.value_range.magnitude, 1.0)
         if current is not op and jump >= 10**_STANDS_OUT:
             return current, False
@@ -117,7 +108,7 @@ def blocking_activation(trace: Trace, backward: Pass, slot: int, share: float) -
         op = trace.op_of(node)
         if op is None:
             continue
-        weights = [trace.ops[index] for index in op.inputs if trace.ops[index].name == PARAMETER]
+        weights = [source for source in trace.inputs_of(op) if source.name == PARAMETER]
         if own is None and any(weight.slot == slot for weight in weights):
             own = op
         if op is own:
@@ -127,7 +118,7 @@ def blocking_activation(trace: Trace, backward: Pass, slot: int, share: float) -
         dropped = 1 - sent.filled / max(node.got.filled, 1e-9)
         if is_kind(node.name, Kind.SLICE) and abs(dropped - share) < _SAME_SHARE:
             slicer = op
-        elementwise = op.is_call and [trace.ops[index].shape for index in op.inputs] == [op.shape]
+        elementwise = op.is_call and [source.shape for source in trace.inputs_of(op)] == [op.shape]
         blocks = sent.filled <= node.got.filled * (1 - _MOST_OF_THEM * share)
         if elementwise and blocks and not is_kind(op.name, Kind.DROPOUT):
             return op if op.name != "__setitem__" else None

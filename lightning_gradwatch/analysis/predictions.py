@@ -108,28 +108,24 @@ def spreads(trace: Trace) -> Iterator[Spread]:
         pair, target = comparison.pair, trace.ops[comparison.target.op]
         if pair is None or comparison.is_product or not trace.ops[comparison.prediction.op].sources & _VARYING:
             continue
+        is_finite = np.isfinite(pair.predicted).all()
         if comparison.target_is_data and (rows := usable_rows(comparison)) is not None:
             predicted = pair.predicted[rows]
             own, wanted = _across_rows(predicted), _across_rows(pair.wanted[rows])
             is_score = pair.labels is not None or is_kind(comparison.op.name, Kind.TAKES_LOGITS)
             yield Spread(comparison, own if is_score else max(own / wanted, _against_size(predicted)), True)
-        elif (
-            target.sources & Source.LEARNED and _are_two_views(trace, comparison) and np.isfinite(pair.predicted).all()
-        ):
+        elif target.sources & Source.LEARNED and _are_two_views(trace, comparison) and is_finite:
             yield Spread(comparison, max(_against_size(pair.predicted), _against_size(pair.wanted)), False)
 
 
 def where_it_collapses(trace: Trace, comparison: Comparison) -> Op | None:
     """The operation whose input differs between the samples and whose result does not, if spreads were measured."""
     op, rows = trace.ops[comparison.prediction.op], comparison.prediction.shape[0]
-    while inputs := [trace.ops[index] for index in op.inputs if trace.ops[index].sources & _VARYING]:
+    while inputs := [source for source in trace.inputs_of(op) if source.sources & _VARYING]:
         measured = [source for source in inputs if source.shape[:1] == (rows,) and _relative(source) >= 0]
         source = max(measured, key=_relative, default=inputs[0])
-        if (
-            measured
-            and op.shape[:1] == (rows,)
-            and _relative(source) > max(_DIFFERS, _DROP * _relative(op)) > _relative(op)
-        ):
+        drops = _relative(source) > max(_DIFFERS, _DROP * _relative(op)) > _relative(op)
+        if measured and op.shape[:1] == (rows,) and drops:
             return op
         op = source
     return None

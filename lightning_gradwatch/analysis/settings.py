@@ -28,7 +28,7 @@ def input_scale(trace: Trace) -> InputScale | None:
     found = []
     for op in trace.ops:
         if op.requires_grad and is_kind(op.name, Kind.LAYER):
-            inputs = [trace.ops[index] for index in op.inputs]
+            inputs = trace.inputs_of(op)
             ranges = [source.value_range for source in inputs if _is_data(source)]
             if ranges and any(source.name == PARAMETER for source in inputs):
                 found += [InputScale(values.low, values.high, op.where) for values in ranges if values.finite]
@@ -75,29 +75,35 @@ def builds_up(record: StepRecord, optimizer: OptimizerSummary, earlier_totals: S
 
 def updates_are_large(params: Params, slots: Ints) -> bool:
     """Whether the typical layer has been rewritten by one update, or has outgrown its start."""
-    return (
-        against_start(params, slots, params.largest_update_rms) > _LARGE_UPDATE
-        or against_start(params, slots, params.weight_rms) > _OVERGROWN
-    )
+    is_rewritten = against_start(params, slots, params.largest_update_rms) > _LARGE_UPDATE
+    return is_rewritten or against_start(params, slots, params.weight_rms) > _OVERGROWN
 
 
 def explain_growth(record: StepRecord, optimizer: OptimizerSummary) -> Reason:
     """Explain values that the optimizer's own steps have driven up."""
-    params = record.params
-    slots = optimizer.slots
-    rate = _rate(record, optimizer)
+    params, slots = record.params, optimizer.slots
+    known = optimizer.rates[-1][1] if optimizer.rates else 0.0
+    rate = known or float(np.nan_to_num(params.lr[slots]).max(initial=0))
+    lr = format_number(rate)
     if rate < 0:
-        return Reason(f"the learning rate of {format_number(rate)} is negative", "end the schedule at 0")
+        return Reason(f"the learning rate of {lr} is negative", "end the schedule at 0")
     decay = float(params.weight_decay[slots].max(initial=0))
     if rate * decay >= 2 and not params.decay_is_coupled[slots].all():
-        text = (
-            f"a weight decay of {format_number(decay)} at a learning rate "
-            f"of {format_number(rate)} overshoots zero on every step"
-        )
+        text = f"a weight decay of {format_number(decay)} at a learning rate of {lr} overshoots zero on every step"
         return Reason(text, "lower the weight decay")
-    if _rise(optimizer, record.step) is None and (start := explain_initial_scale(record, optimizer)):
-        return Reason(f"{start.text}, which is too much for a learning rate of {format_number(rate)}", start.help)
-    return _of_the_rate(record, optimizer)
+    if rise := _rise(optimizer, record.step):
+        text = f"the learning rate has risen from {format_number(rise[1])} at step {rise[0]} to {lr}, which is too high"
+        return Reason(text, f"check the schedule, and keep the learning rate well below {lr}")
+    if start := explain_initial_scale(record, optimizer):
+        return Reason(f"{start.text}, which is too much for a learning rate of {lr}", start.help)
+    advice = f"lower the learning rate, at first to {format_number(rate / 10)}"
+    text = f"the learning rate of {lr} is too high"
+    if (update := against_start(params, slots, params.largest_update_rms)) > _LARGE_UPDATE:
+        text += f": one step has moved the weights by {format_number(update)} times their first size"
+    elif optimizer.steps > _RECENT_STEPS:
+        text = f"this came after {optimizer.steps} steps at a learning rate of {lr} and no large update"
+        advice += "; if that only delays it, look for targets or inputs that grow as the run goes on"
+    return Reason(text, advice)
 
 
 def explain_initial_scale(record: StepRecord, optimizer: OptimizerSummary) -> Reason | None:
@@ -133,11 +139,9 @@ def of_large_initial_weights(params: Params, slots: Ints) -> Reason | None:
     if gains.max(initial=0) < _LARGE_GAIN:
         return None
     slot = slots[gains.argmax()]
-    size = format_number(params.first_weight_rms[slot])
+    size, usual = format_number(params.first_weight_rms[slot]), format_number(params.fan_in[slot] ** -0.5)
     text = f"the initial weights are large: {params.names[slot]} starts at an RMS of {size}"
-    return Reason(
-        text, f"initialise it at about {format_number(params.fan_in[slot] ** -0.5)}, and the other layers likewise"
-    )
+    return Reason(text, f"initialise it at about {usual}, and the other layers likewise")
 
 
 def decay_outweighs_gradient(params: Params) -> Mask:
@@ -156,21 +160,17 @@ def explain_weight_decay(params: Params, slots: Ints) -> Reason | None:
     decay = params.weight_decay[slots].max(initial=0)
     if not (decay > 0 and (left := against_start(params, slots, params.weight_rms)) < _SHRUNK):
         return None
-    text = (
-        f"a weight decay of {format_number(decay)} has shrunk the weights to {format_number(left)} of their first size"
-    )
+    share = format_number(left)
+    text = f"a weight decay of {format_number(decay)} has shrunk the weights to {share} of their first size"
     is_adaptive = np.isfinite(params.eps[slots]).any()  # only optimizers such as Adam have an `eps`
-    coupled = params.decay_is_coupled[slots].any() and is_adaptive
-    return Reason(
-        text, "lower the weight decay" + (", or use AdamW, which keeps it out of the gradient" if coupled else "")
-    )
+    if params.decay_is_coupled[slots].any() and is_adaptive:
+        return Reason(text, "lower the weight decay, or use AdamW, which keeps it out of the gradient")
+    return Reason(text, "lower the weight decay")
 
 
 def explain_epsilon(gradient: float, eps: float, outcome: str) -> Reason:
-    text = (
-        f"the gradients, of RMS {format_number(gradient)}, are far below "
-        f"the optimizer's `eps` of {format_number(eps)}, so {outcome}"
-    )
+    size, limit = format_number(gradient), format_number(eps)
+    text = f"the gradients, of RMS {size}, are far below the optimizer's `eps` of {limit}, so {outcome}"
     if gradient > _USUAL_GRADIENT:
         return Reason(text, "set `eps` to about 1e-8")
     return Reason(text, f"scale the loss or the targets up, or set `eps` to {format_number(gradient / 100)}")
@@ -189,31 +189,6 @@ def explain_saturation(record: StepRecord, slots: Ints, *, from_the_start: bool)
     if updates_are_large(params, slots) or updates_are_large(params, optimizer.slots):
         return explain_growth(record, optimizer)
     return explain_large_inputs(record)
-
-
-def _of_the_rate(record: StepRecord, optimizer: OptimizerSummary) -> Reason:
-    params, rate = record.params, _rate(record, optimizer)
-    if rise := _rise(optimizer, record.step):
-        text = (
-            f"the learning rate has risen from {format_number(rise[1])} at "
-            f"step {rise[0]} to {format_number(rate)}, which is too high"
-        )
-        return Reason(text, f"check the schedule, and keep the learning rate well below {format_number(rate)}")
-    advice = f"lower the learning rate, at first to {format_number(rate / 10)}"
-    text = f"the learning rate of {format_number(rate)} is too high"
-    if (update := against_start(params, optimizer.slots, params.largest_update_rms)) > _LARGE_UPDATE:
-        return Reason(
-            f"{text}: one step has moved the weights by {format_number(update)} times their first size", advice
-        )
-    if optimizer.steps <= _RECENT_STEPS:
-        return Reason(text, advice)
-    text = f"this came after {optimizer.steps} steps at a learning rate of {format_number(rate)} and no large update"
-    return Reason(text, f"{advice}; if that only delays it, look for targets or inputs that grow as the run goes on")
-
-
-def _rate(record: StepRecord, optimizer: OptimizerSummary) -> float:
-    known = optimizer.rates[-1][1] if optimizer.rates else 0.0
-    return known or float(np.nan_to_num(record.params.lr[optimizer.slots]).max(initial=0))
 
 
 def _rise(optimizer: OptimizerSummary, step: int, within: int = _RECENT_STEPS) -> tuple[int, float] | None:

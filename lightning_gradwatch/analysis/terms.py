@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..record.trace import PARAMETER, Op, Pass, Source, Trace
+from ..record.trace import PARAMETER, Op, Pass, Source, Trace, reachable
 from .cuts import exports_behind, upstream
 from .operations import Kind, is_kind
 from .zeros import Zeros, ZeroSource
@@ -62,11 +62,8 @@ class Terms:
     def satisfied(self, stop: ZeroSource) -> bool:
         """Whether a gradient stops within a term that has reached zero."""
         ops = self._trace.ops
-        done = [
-            index
-            for index, _, unweighted in self.all
-            if ops[index].requires_grad and ops[index].value_range.zero and not unweighted
-        ]
+        weighted = [index for index, _, unweighted in self.all if not unweighted]
+        done = [index for index in weighted if ops[index].requires_grad and ops[index].value_range.zero]
         return any(ops[index] is stop.op for index in self._ancestors(done))
 
     def _split(self) -> Iterator[tuple[int, Op | None, bool]]:
@@ -83,7 +80,7 @@ class Terms:
             if not op.requires_grad or not op.inputs:
                 yield index, joined, unweighted
             elif is_kind(op.name, Kind.ADDITION | Kind.SUBTRACTION | Kind.JOIN):
-                parts = list(upstream(self._trace, self._links, index))
+                parts = upstream(self._trace, self._links, index)
                 waiting += [(part, op if len(parts) > 1 else joined, unweighted) for part in parts]
             elif is_kind(op.name, Kind.KEEPS_TERMS) and len(op.inputs) == 1:
                 waiting.append((op.inputs[0], joined, unweighted))
@@ -143,15 +140,11 @@ class Terms:
 def ancestors(
     trace: Trace, starts: list[int], links: dict[int, int] | None = None, *, stop_at_cuts: bool = False
 ) -> set[int]:
-    seen, waiting = set(starts), list(starts)
-    while waiting:
-        index = waiting.pop()
-        if trace.ops[index].name == PARAMETER or (stop_at_cuts and trace.ops[index].cut):
-            continue
-        fresh = set(upstream(trace, links or {}, index)) - seen
-        seen |= fresh
-        waiting += fresh
-    return seen
+    def sources(index: int) -> tuple[int, ...]:
+        op = trace.ops[index]
+        return () if op.name == PARAMETER or (stop_at_cuts and op.cut) else upstream(trace, links or {}, index)
+
+    return set(reachable(starts, sources))
 
 
 def summands(trace: Trace, backward: Pass) -> Iterator[tuple[int, Op]]:

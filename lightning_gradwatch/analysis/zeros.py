@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from functools import cached_property
 
-from ..record.trace import NOWHERE, PARAMETER, Op, Pass, Trace, Where
+from ..record.trace import NOWHERE, PARAMETER, Op, Pass, Trace, Where, reachable
 from .operations import Kind, factors_of, is_elementwise, is_kind
 
 EXACTLY_FLAT = 1e-11
@@ -62,7 +63,6 @@ class Zeros:
         self._trace = trace
         self._backward = backward
         self._judged: dict[tuple[int, int], ZeroSource] = {}
-        self._openable: set[int] | None = None
         # A stop is an edge that carried zero out of a node that got more, or (node, node) for a sum that cancels.
         self._stops: list[list[tuple[int, int]]] = []
         nodes = backward.nodes
@@ -75,10 +75,8 @@ class Zeros:
                 elif not carrying:
                     for sender, _ in node.senders:
                         stops += [(sender, index)] if nodes[sender].got.magnitude else self._stops[sender]
-            products_first = sorted(
-                dict.fromkeys(stops), key=lambda stop: not is_kind(nodes[stop[0]].name, Kind.PRODUCT)
-            )
-            self._stops.append(products_first[:_MAX_STOPS])
+            stops = sorted(dict.fromkeys(stops), key=lambda stop: not is_kind(nodes[stop[0]].name, Kind.PRODUCT))
+            self._stops.append(stops[:_MAX_STOPS])  # those of products come first
 
     def explain(self, slot: int) -> ZeroSource | None:
         return self.mildest(self._stops[self._backward.leaves[slot]])
@@ -88,28 +86,22 @@ class Zeros:
         return min((self._settle(self._judge(*edge)) for edge in edges), key=lambda stop: stop.block, default=None)
 
     def _settle(self, stop: ZeroSource) -> ZeroSource:
-        if stop.block is ZeroReason.GATE and not self._can_open().intersection(stop.factors):
+        if stop.block is ZeroReason.GATE and not self._can_open.intersection(stop.factors):
             return ZeroSource(ZeroReason.DEADLOCK, stop.op, stop.factors)
         return stop
 
+    @cached_property
     def _can_open(self) -> set[int]:
         """The parameters that have a gradient, or will have once others have moved."""
-        if self._openable is None:
-            leaves, stops = self._backward.leaves, self._stops
-            opens: dict[int, list[int]] = {}
-            ready = []
-            for slot, index in leaves.items():
-                judged = [self._judge(*edge) for edge in stops[index]]
-                if not judged or any(stop.block is ZeroReason.ZERO_FACTOR for stop in judged):
-                    ready.append(slot)
-                for factor in (factor for stop in judged for factor in stop.factors):
-                    opens.setdefault(factor, []).append(slot)
-            self._openable = set(ready)
-            for slot in ready:
-                fresh = set(opens.get(slot, ())) - self._openable
-                self._openable |= fresh
-                ready += fresh
-        return self._openable
+        opens: dict[int, list[int]] = {}
+        ready = []
+        for slot, index in self._backward.leaves.items():
+            judged = [self._judge(*edge) for edge in self._stops[index]]
+            if not judged or any(stop.block is ZeroReason.ZERO_FACTOR for stop in judged):
+                ready.append(slot)
+            for factor in (factor for stop in judged for factor in stop.factors):
+                opens.setdefault(factor, []).append(slot)
+        return set(reachable(ready, lambda slot: set(opens.get(slot, ()))))
 
     def _judge(self, sender: int, target: int) -> ZeroSource:
         if (sender, target) not in self._judged:
@@ -118,9 +110,7 @@ class Zeros:
 
     def _cancelled(self, index: int) -> ZeroSource:
         nodes = self._backward.nodes
-        ops = [
-            self._trace.op_of(nodes[sender]) for sender, value_range in nodes[index].senders if value_range.magnitude
-        ]
+        ops = [self._trace.op_of(nodes[sender]) for sender, sent in nodes[index].senders if sent.magnitude]
         one_line = all(op and ops[0] and op.where == ops[0].where for op in ops)
         return ZeroSource(ZeroReason.CANCELS, ops[0] if one_line else None)
 
@@ -132,11 +122,10 @@ class Zeros:
         starved = inputs_behind(self._trace, self._backward, sender, target)
         if is_kind(op.name, Kind.RECURRENT) and not ops[op.inputs[0]].value_range.zero:
             return ZeroSource(ZeroReason.FLAT_HERE, op)  # its initial state is zero, as it is in any healthy run
-        if is_kind(nodes[sender].name, Kind.PRODUCT):
-            zero = [
-                i for i in factors_of(ops, op) if ops[i].value_range.zero and (i not in starved or len(op.inputs) == 1)
-            ]
-            if zero:
+        is_product = is_kind(nodes[sender].name, Kind.PRODUCT)
+        if is_product:
+            others = [index for index in factors_of(ops, op) if index not in starved or len(op.inputs) == 1]
+            if zero := [index for index in others if ops[index].value_range.zero]:
                 return self._zero_factor(op, zero)
             if 0 in op.numbers and len(op.inputs) == 1:
                 return ZeroSource(ZeroReason.ZERO_FACTOR, op)
@@ -148,16 +137,12 @@ class Zeros:
             return ZeroSource(ZeroReason.NOTHING_TO_ACT_ON, op, operand=ops[op.inputs[0]])
         if any(inputs == starved for inputs, _ in op.flat_for):
             return ZeroSource(ZeroReason.ALWAYS_FLAT, op)
-        fixed = (
-            op.is_call
-            and not is_kind(nodes[sender].name, Kind.PRODUCT)
-            and all(_only_parameters(ops, index) for index in op.inputs)
-        )
+        fixed = op.is_call and not is_product and all(_only_parameters(ops, index) for index in op.inputs)
         return ZeroSource(ZeroReason.STUCK if fixed else ZeroReason.FLAT_HERE, op, operand=self._flat_operand(op))
 
     def _flat_operand(self, op: Op) -> Op | None:
         """The input of an activation, or a factor that is small enough for the product to underflow."""
-        inputs = [self._trace.ops[index] for index in op.inputs]
+        inputs = self._trace.inputs_of(op)
         if is_kind(op.name, Kind.PRODUCT):
             return next((source for source in inputs if 0 < source.value_range.magnitude < _UNDERFLOWS), None)
         return inputs[0] if is_elementwise(self._trace, op) else None
@@ -218,17 +203,11 @@ def inputs_behind(trace: Trace, backward: Pass, sender: int, target: int) -> set
     """The inputs of an operation that one edge of its part of the graph leads to."""
     ops, nodes = trace.ops, backward.nodes
     own = nodes[sender].op
-    op = ops[own]
-    found: set[int] = set()
-    seen, waiting = {target}, [target]
-    while waiting:
-        node = nodes[waiting.pop()]
-        if node.slot >= 0:
-            found.update(index for index in op.inputs if ops[index].slot == node.slot)
-        elif node.op == own:
-            fresh = {child for child, _ in node.edges} - seen
-            seen |= fresh
-            waiting += fresh
-        elif node.op in op.inputs:
-            found.add(node.op)
-    return found or {index for index in op.inputs if ops[index].requires_grad}
+
+    def children(index: int) -> set[int]:
+        return {child for child, _ in nodes[index].edges} if nodes[index].op == own else set()
+
+    reached = [nodes[index] for index in reachable([target], children)]
+    makers, slots = {node.op for node in reached}, {node.slot for node in reached if node.slot >= 0}
+    found = {index for index in ops[own].inputs if index in makers or ops[index].slot in slots}
+    return found or {index for index in ops[own].inputs if ops[index].requires_grad}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntFlag, auto
 from typing import Any, NamedTuple
@@ -270,11 +270,24 @@ class Trace:
         backward = self.own_pass(slot)
         if backward is None or slot not in backward.leaves:
             return None
-        if sum(bool(sent.magnitude) for _, sent in backward.nodes[backward.leaves[slot]].senders) == 0:
+        if not any(sent.magnitude for _, sent in backward.nodes[backward.leaves[slot]].senders):
             return None
-        return next(
-            (clear for clear in self.clears.get(slot, ()) if clear.after is backward and not clear.after_step), None
-        )
+        clears = self.clears.get(slot, ())
+        return next((clear for clear in clears if clear.after is backward and not clear.after_step), None)
 
     def op_of(self, node: Node) -> Op | None:
         return self.ops[node.op] if node.op >= 0 else None
+
+    def inputs_of(self, op: Op) -> list[Op]:
+        return [self.ops[index] for index in op.inputs]
+
+
+def reachable(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> list[int]:
+    """Return `starts` and all that `neighbours` leads to from them, the nearest first."""
+    found = list(starts)
+    seen = set(found)
+    for index in found:
+        fresh = [other for other in neighbours(index) if other not in seen]
+        seen.update(fresh)
+        found += fresh
+    return found
