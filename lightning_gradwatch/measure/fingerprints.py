@@ -78,10 +78,8 @@ def signatures(tensors: Mapping[str, Any]) -> dict[str, Signature]:
     with without_function_modes(), torch.no_grad():
         readable = {name: t for name, t in tensors.items() if holds_values(t) and t.dtype in _DTYPES}
         values = to_host([_sample(tensor) for tensor in readable.values()])[0].reshape(-1, _VALUES).tolist()
-        return {
-            name: signature(t.numel(), str(t.dtype), row)
-            for (name, t), row in zip(readable.items(), values, strict=True)
-        }
+        rows = zip(readable.items(), values, strict=True)
+        return {name: signature(t.numel(), str(t.dtype), row) for (name, t), row in rows}
 
 
 def signature(size: int, dtype: str, sample: Sequence[float]) -> Signature:

@@ -9,14 +9,11 @@ from torch import Tensor
 
 from ..compat.tensors import PLAIN_TYPES, has_storage, is_wrapper_or_lazy, owns_storage
 
-_DTYPES = frozenset(
-    [
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
-        *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.uint16, torch.uint32, torch.uint64),
-    ]
-)
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+COMMON_DTYPES = _FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+"""Torch can find the extremes of these."""
+_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
+_DTYPES = COMMON_DTYPES | _FLOAT8 | {torch.complex64, torch.complex128, torch.uint16, torch.uint32, torch.uint64}
 """Packed dtypes, such as `uint4`, cannot even be converted."""
 
 
@@ -49,12 +46,10 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_measurable(tensor: Tensor) -> bool:
     """Whether torch's usual operations work on a weight or a gradient. They do not on torchao's quantised ones."""
-    if type(tensor) in PLAIN_TYPES:
-        return is_ordinary(tensor) and tensor.dtype in _DTYPES
     try:  # a subclass may refuse any of these
         if not (is_ordinary(tensor) and tensor.dtype in _DTYPES):
             return False
-        if tensor.layout is torch.strided and tensor.numel() and has_memory(tensor):
+        if type(tensor) not in PLAIN_TYPES and tensor.layout is torch.strided and tensor.numel() and has_memory(tensor):
             corner = tensor.detach()[(0,) * tensor.ndim].reshape(-1)
             torch.stack([corner, corner]).abs().sum(1)
     except Exception:
@@ -84,5 +79,4 @@ def is_dense(tensor: Tensor) -> bool:
 
 def holds_values(tensor: Any) -> bool:
     """Whether this is a dense tensor of torch's own that is not empty and has its memory."""
-    dense = isinstance(tensor, Tensor) and is_ordinary(tensor) and has_storage(tensor)
-    return dense and tensor.numel() > 0 and has_memory(tensor)
+    return isinstance(tensor, Tensor) and is_dense(tensor) and tensor.numel() > 0 and has_memory(tensor)

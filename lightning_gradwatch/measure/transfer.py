@@ -17,13 +17,7 @@ from ..compat.devices import record_event, start_copy
 
 T = TypeVar("T")
 Array = npt.NDArray[Any]
-_AS_NUMPY = {
-    torch.float32: np.float32,
-    torch.float64: np.float64,
-    torch.int32: np.int32,
-    torch.int64: np.int64,
-    torch.bool: np.bool_,
-}
+_AS_NUMPY = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int32", "int64", "bool")}
 
 
 class Reading(Generic[T]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,49 +92,33 @@ def as_plain_data(value: Any, operands: dict[int, Operand]) -> Any:
     return OPAQUE
 
 
-class Traits(NamedTuple):
+class Traits:
     """What the recorder asks about every call, and its name alone decides."""
 
-    contributing: slice
-    """Return the tensors whose values go into the result. The others lend only their shape, dtype or device."""
-    reads_values: bool
-    imports: bool
-    exports: bool
-    detaches: bool
-    uninitialised: bool
-    may_compare: bool
-    sources: int
+    def __init__(self, name: str) -> None:
+        kinds = kinds_of(name)
+        self.reads_values = Kind.METADATA not in kinds
+        self.imports = Kind.IMPORT in kinds
+        self.exports = Kind.EXPORT in kinds
+        self.detaches = Kind.DETACHMENT in kinds
+        self.uninitialised = Kind.UNINITIALISED in kinds
+        self.may_compare = is_kind(name, Kind.COMPARES | Kind.SUBTRACTION | Kind.MULTIPLICATION)
+        sources = Source.RANDOM if Kind.RANDOM in kinds else Source.BOUND if Kind.BOUND in kinds else Source.NOTHING
+        self.sources = sources.value
+        self.contributing = slice(None)
+        """The tensors whose values go into the result. The others lend only their shape, dtype or device."""
+        if Kind.SHAPED_LIKE_FIRST in kinds:
+            self.contributing = slice(1, None)
+        elif Kind.SHAPED_LIKE_SECOND in kinds:
+            self.contributing = slice(1)
 
 
-@lru_cache(maxsize=4096)
-def traits_of(name: str) -> Traits:
-    kinds, contributing = kinds_of(name), slice(None)
-    if Kind.METADATA in kinds:
-        contributing = slice(0)
-    elif Kind.SHAPED_LIKE_FIRST in kinds:
-        contributing = slice(1, None)
-    elif Kind.SHAPED_LIKE_SECOND in kinds:
-        contributing = slice(1)
-    sources = Source.RANDOM if Kind.RANDOM in kinds else Source.BOUND if Kind.BOUND in kinds else Source.NOTHING
-    return Traits(
-        contributing,
-        reads_values=Kind.METADATA not in kinds,
-        imports=Kind.IMPORT in kinds,
-        exports=Kind.EXPORT in kinds,
-        detaches=Kind.DETACHMENT in kinds,
-        uninitialised=Kind.UNINITIALISED in kinds,
-        may_compare=is_kind(name, Kind.COMPARES | Kind.SUBTRACTION | Kind.MULTIPLICATION),
-        sources=sources.value,
-    )
+traits_of = lru_cache(maxsize=4096)(Traits)
 
 
 def replaces(name: str, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     """Whether a write sets its target without reading it."""
     if name == "__setitem__":
-        return covers_all(args[1])
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in parts)
     return is_kind(name, Kind.OVERWRITE) or getattr(func, "__module__", "") == "torch.nn.init"
-
-
-def covers_all(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in parts)

@@ -43,26 +43,26 @@ class Dataflow:
         """The ids of what calls that were not recorded have returned. An older tensor can have none of them."""
         self.is_state: Callable[[Tensor], bool] = lambda tensor: False
         """In a replay, whether a tensor outlives the step."""
+        self.last_write: dict[int, int] = {}
+        """The operation that last wrote to each parameter."""
         self._unmeasured: set[int] = set()
         self.trace = trace
-        self._reads = trace.reads
         self._first_node = next_node_number()
         self._tensors = list(tensors)
         self._learns = learns
         self._slots = {id(tensor): slot for slot, tensor in enumerate(tensors) if tensor is not None}
         self._makers: dict[int, tuple[object, type, int]] = {}
         self._storages: dict[int, _Storage] = {}
-        self._last_write: dict[int, int] = {}
         self._has_marked_nodes = False
         self._node_ends: list[int] = []
         self._node_spans: list[tuple[int, int]] = []
         for slot in self._slots.values():
-            self.locate(slot)
+            self._locate(slot)
 
     def slot_of(self, tensor: Tensor) -> int:
         return self._slots.get(id(tensor), -1)
 
-    def locate(self, slot: int) -> None:
+    def _locate(self, slot: int) -> None:
         """Note which storage a parameter lives in."""
         tensor = self._tensors[slot]
         if tensor is not None and (storage := self._storage(tensor)) and slot not in storage.slots:
@@ -94,13 +94,10 @@ class Dataflow:
             if storage.first_holder < 0:
                 storage.first_holder = op
 
-    def note_write(self, slot: int, op: int) -> None:
-        self._last_write[slot] = op
-
     def overlapped(self, tensor: Tensor) -> list[tuple[int, bool]]:
         """The parameters that share memory with a tensor, and whether it covers each of them whole."""
         if (slot := self.slot_of(tensor)) >= 0:
-            self.locate(slot)
+            self._locate(slot)
         storage = self._storage(tensor)
         if storage is None or not storage.slots:
             return []
@@ -177,8 +174,8 @@ class Dataflow:
         return int(node.metadata.get(id(self), -1))
 
     def _parameter(self, slot: int, tensor: Tensor) -> int:
-        reads = self._reads.setdefault(slot, [])
-        write = self._last_write.get(slot, -1)
+        reads = self.trace.reads.setdefault(slot, [])
+        write = self.last_write.get(slot, -1)
         if reads and reads[-1] > write and self.ops[reads[-1]].requires_grad == tensor.requires_grad:
             return reads[-1]
         op = Op(PARAMETER, slot=slot, origin=frozenset([slot] if write < 0 else []))

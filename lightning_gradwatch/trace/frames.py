@@ -10,10 +10,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -21,25 +20,19 @@ from ..findings import Location, installed_path
 from ..record.trace import Where
 
 _FILLERS = ("CACHE", "EXTENDED_ARG", "NOP")
+_Fate = Literal["dropped", "returned", "kept"]
+"""What the calling code does with a result."""
 
 
-class Fate(Enum):
-    """What the calling code does with a result."""
-
-    DROPPED = auto()
-    RETURNED = auto()
-    KEPT = auto()
-
-
-def fate_of_result(frame: FrameType) -> Fate:
+def _fate_of_result(frame: FrameType) -> _Fate:
     instructions = _following(frame.f_code.co_code, frame.f_lasti)
     name, variable = next(instructions, ("", 0))
     if name == "POP_TOP":
-        return Fate.DROPPED
+        return "dropped"
     if name == "STORE_FAST":  # `x = f(x)`, and then `return x`
         load, loaded = next(instructions, ("", 0))
         name = next(instructions, ("", 0))[0] if load.startswith("LOAD_FAST") and loaded == variable else ""
-    return Fate.RETURNED if name == "RETURN_VALUE" else Fate.KEPT
+    return "returned" if name == "RETURN_VALUE" else "kept"
 
 
 def _following(code: bytes, offset: int) -> Iterator[tuple[str, int]]:
@@ -53,13 +46,7 @@ def _following(code: bytes, offset: int) -> Iterator[tuple[str, int]]:
         skips_call = False
 
 
-def source_line(path: str, number: int) -> str:
-    """The text that the line has now, as in a traceback, or an empty string."""
-    linecache.checkcache(path)
-    return linecache.getline(path, number).strip()
-
-
-def cell_name(path: str) -> str:
+def _cell_name(path: str) -> str:
     """What IPython's tracebacks call the cell that it keeps under this made-up path, or an empty string."""
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
     name_of = getattr(getattr(get_shell and get_shell(), "compile", None), "format_code_name", None)
@@ -91,47 +78,33 @@ _LIGHTNING = re.compile(
 )
 
 
-class _Owner(Enum):
-    """Whose code a frame runs. The loop is Lightning's, and glue is this package and the standard library."""
-
-    GLUE = auto()
-    FRAMEWORK = auto()
-    LOOP = auto()
-    LIBRARY = auto()
-    USER = auto()
-
-
-# Looking a member up on its enum takes longer than all else that is done for a frame.
-_LOOP, _FRAMEWORK, _USER, _RETURNED = _Owner.LOOP, _Owner.FRAMEWORK, _Owner.USER, Fate.RETURNED
-
-
 @lru_cache(maxsize=4096)
-def _owner(path: str) -> _Owner:
+def _owner(path: str) -> Literal["glue", "framework", "loop", "library", "user"]:
+    """Whose code a file holds. The loop is Lightning's, and glue is this package and the standard library.
+
+    These are strings, as looking a member up on an enum takes longer than all else that is done for a frame.
+    """
     if lightning := _LIGHTNING.search(path.replace(os.sep, "/")):
-        return _Owner.LOOP if lightning["loop"] else _Owner.FRAMEWORK
+        return "loop" if lightning["loop"] else "framework"
     if path.startswith(_TORCH):
-        return _Owner.FRAMEWORK
+        return "framework"
     if path.startswith((_OURS, "<frozen", "<eval_with_key")):
-        return _Owner.GLUE
+        return "glue"
     if installed_path(path):
-        return _Owner.LIBRARY
-    return _Owner.GLUE if path.lower().startswith(_STDLIB.lower()) else _Owner.USER
+        return "library"
+    return "glue" if path.lower().startswith(_STDLIB.lower()) else "user"
 
 
 def is_user_code(code: CodeType) -> bool:
-    return is_user_file(code.co_filename)
-
-
-def is_user_file(path: str) -> bool:
-    return _owner(path) is _Owner.USER
+    return _owner(code.co_filename) == "user"
 
 
 def package_of_file(path: str) -> str | None:
     """The installed package that holds a file: empty for the user's own, and None for the frameworks and Python."""
     owner = _owner(path)
-    if owner is _Owner.LIBRARY:
+    if owner == "library":
         return installed_path(path).partition(os.sep)[0].removesuffix(".py")
-    return "" if owner is _Owner.USER else None
+    return "" if owner == "user" else None
 
 
 def is_torchs(func: Callable[..., Any]) -> bool:
@@ -144,9 +117,9 @@ def is_torchs(func: Callable[..., Any]) -> bool:
 
 
 def _location(code: CodeType, line: int) -> Location:
-    return Location(
-        code.co_filename, line, code.co_name, source_line(code.co_filename, line), cell_name(code.co_filename)
-    )
+    path = code.co_filename
+    linecache.checkcache(path)  # for the text that the line has now, as in a traceback
+    return Location(path, line, code.co_name, linecache.getline(path, line).strip(), _cell_name(path))
 
 
 class _Site:
@@ -158,10 +131,10 @@ class _Site:
         self.code = code = frame.f_code
         self.owner = owner = _owner(code.co_filename)
         generated = code.co_filename == "<string>" and code.co_name == "__init__"
-        has_line = owner in (_Owner.LIBRARY, _Owner.USER) and not generated
+        has_line = owner in ("library", "user") and not generated
         self.location = _location(code, frame.f_lineno or code.co_firstlineno) if has_line else None
-        hands_on = code.co_filename.startswith(_OURS) or (owner is _Owner.FRAMEWORK and code.co_name in _HAND_ON)
-        self.fate = Fate.RETURNED if hands_on else fate_of_result(frame)
+        hands_on = code.co_filename.startswith(_OURS) or (owner == "framework" and code.co_name in _HAND_ON)
+        self.fate: _Fate = "returned" if hands_on else _fate_of_result(frame)
         self.wheres: dict[str, Where] = {}
 
 
@@ -187,11 +160,11 @@ def here(frame: FrameType | None = None) -> Where:
     while frame is not None:
         site = _sites.get((id(frame.f_code), frame.f_lasti)) or _new_site(frame)
         if site.location is None:
-            if site.owner is _LOOP:  # beyond lies only the call to `fit`, which is never at fault
+            if site.owner == "loop":  # beyond lies only the call to `fit`, which is never at fault
                 break
-            if location is None and site.owner is _FRAMEWORK:
+            if location is None and site.owner == "framework":
                 via = site.code.co_name
-        elif site.owner is not _USER:
+        elif site.owner != "user":
             location = location or site.location
         elif location is None:
             return site.wheres.get(via) or site.wheres.setdefault(via, Where(site.location, site.location, via))
@@ -205,8 +178,8 @@ def discarding_statement(frame: FrameType | None) -> Where | None:
     """The statement that will drop the result of the call that a frame is making, if that is handed straight to one."""
     while frame is not None:
         site = _sites.get((id(frame.f_code), frame.f_lasti)) or _new_site(frame)
-        if site.fate is not _RETURNED or site.owner is _LOOP:
-            return here(frame) if site.location and site.fate is Fate.DROPPED else None
+        if site.fate != "returned" or site.owner == "loop":
+            return here(frame) if site.location and site.fate == "dropped" else None
         frame = frame.f_back
     return None
 
@@ -217,9 +190,8 @@ def _function_with(code: CodeType) -> str | None:
     classes = torch.autograd.Function.__subclasses__()
     for cls in classes:
         classes += cls.__subclasses__()
-        if any(
-            getattr(inspect.unwrap(method), "__code__", None) is code for method in (cls.forward, cls.setup_context)
-        ):
+        methods = (inspect.unwrap(method) for method in (cls.forward, cls.setup_context))
+        if any(getattr(method, "__code__", None) is code for method in methods):
             return cls.__name__
     return None
 
@@ -247,7 +219,7 @@ def arguments_of_enclosing_function() -> list[Any]:
 def _decorated_code() -> CodeType | None:
     """The function that a grad mode is being entered for, if the mode is used as a decorator."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _owner(frame.f_code.co_filename) in (_Owner.GLUE, _Owner.FRAMEWORK):
+    while frame is not None and _owner(frame.f_code.co_filename) in ("glue", "framework"):
         if frame.f_code.co_name == "decorate_context":
             return getattr(frame.f_locals.get("func"), "__code__", None)
         frame = frame.f_back
@@ -257,7 +229,7 @@ def _decorated_code() -> CodeType | None:
 def grad_mode_switch() -> Where:
     """The `with torch.no_grad()` line that is being entered, or the decorator that does the same."""
     where, code = here(), _decorated_code()
-    if code is None or _owner(code.co_filename) not in (_Owner.LIBRARY, _Owner.USER):
+    if code is None or _owner(code.co_filename) not in ("library", "user"):
         return where
     decorator = _location(code, code.co_firstlineno)
     return Where(decorator, decorator if is_user_code(code) else where.user_location)

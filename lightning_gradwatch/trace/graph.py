@@ -56,8 +56,7 @@ def _keep_destruction_shallow(graph: dict[Any, Any]) -> None:
 
 
 def leaf_of(node: Any) -> Tensor | None:
-    leaf: Tensor | None = node.variable if type(node).__name__ == "AccumulateGrad" else None
-    return leaf
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
 def leaves(roots: Iterable[Tensor]) -> list[Tensor]:

@@ -57,14 +57,10 @@ def _always_flat(op: Op, inputs: Collection[int], tolerance: float) -> bool:
 
 def _small_call(op: Op) -> tuple[Callable[..., Any], Any, Any] | None:
     """The recorded call with operands of bounded size, or None if it could run anything but torch's own code."""
-    if op.function is None:
-        return None
-    func = op.function
-    args = op.args
-    kwargs = op.kwargs or {}
-    given = list(leaves_of((args, kwargs)))
+    func, args, kwargs = op.function, op.args, op.kwargs or {}
+    given = leaves_of((args, kwargs))
     # A callable argument is the user's code, a generator is the user's state, and a device may have its own.
-    if not is_torchs(func) or "device" in kwargs or any(value is OPAQUE for value in given):
+    if func is None or not is_torchs(func) or "device" in kwargs or any(value is OPAQUE for value in given):
         return None
     shapes = [value.shape for value in given if isinstance(value, Operand)]
     largest = max(map(math.prod, shapes), default=0)
@@ -111,18 +107,13 @@ def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, gen
 
     try:
         args, kwargs = map_leaves(args, Operand, make), map_leaves(kwargs, Operand, make)
-    except RuntimeError:  # a dtype that torch cannot fill
-        return math.nan
-    try:
         with _NoRandomNumbers():  # type: ignore[no-untyped-call]
             returned = func(*args, **kwargs)
-    except Exception:  # values outside the operation's domain prove nothing
-        return math.nan
-    results = [result for result in tensors_in(returned) if result.requires_grad]
-    wanted = [tensor for tensor in made.values() if tensor.requires_grad]
-    directions = [uniform(result.shape, result.dtype) for result in results]
-    try:
+        results = [result for result in tensors_in(returned) if result.requires_grad]
+        wanted = [tensor for tensor in made.values() if tensor.requires_grad]
+        directions = [uniform(result.shape, result.dtype) for result in results]
         slopes = torch.autograd.grad(results, wanted, directions, allow_unused=True)
         return max((float(slope.abs().max()) for slope in slopes if slope is not None), default=0.0)
-    except Exception:  # nor does a derivative that torch lacks
+    # A dtype that torch cannot fill, values outside the operation's domain and a missing derivative prove nothing.
+    except Exception:
         return math.nan

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from operator import attrgetter
@@ -78,9 +78,8 @@ class Recorder:
 
     def __init__(self, subject: Subject, *, thorough: bool) -> None:
         self.trace = Trace()
-        self.flow = Dataflow(
-            self.trace, subject.watched, subject.learns, ValueRanges(thorough=thorough, spreads=subject.spreads)
-        )
+        ranges = ValueRanges(thorough=thorough, spreads=subject.spreads)
+        self.flow = Dataflow(self.trace, subject.watched, subject.learns, ranges)
         self.samples = Samples(self.trace)
         self.in_batch = False
         self._subject = subject
@@ -140,7 +139,7 @@ class Recorder:
             return None
         if name in ("requires_grad=", "requires_grad_") and self.flow.slot_of(args[0]) >= 0:
             return None
-        (tensors, numbers) = calls.tensors_and_numbers(args, kwargs)
+        tensors, numbers = calls.tensors_and_numbers(args, kwargs)
         traits = calls.traits_of(name)
         if name == "grad":
             if caller.f_code is CONVERTS_A_MODULE:  # `module.to(device)` moves the gradients, and does not use them
@@ -157,9 +156,8 @@ class Recorder:
             used = calls.tensors_in(frames.arguments_of_enclosing_function())
         values = {id(tensor): self.flow.value_of(tensor) for tensor in used}
         versions, live = list(map(_version, tensors)), list(map(_requires_grad, tensors))
-        return Call(
-            name, traits, caller, func, args, kwargs, tensors, numbers, versions, live, values, next_node_number()
-        )
+        first_node = next_node_number()
+        return Call(name, traits, caller, func, args, kwargs, tensors, numbers, versions, live, values, first_node)
 
     def after(self, call: Call, result: Any) -> None:
         if not call.versions and call.tensors:
@@ -187,19 +185,14 @@ class Recorder:
         elif outputs:
             self._results(call, outputs, call.values)
 
-    @contextmanager
-    def backward(self, losses: Any, on_error: Callable[[Exception], None]) -> Iterator[None]:
+    def backward_starts(self, losses: Any, cleanup: ExitStack, on_error: Callable[[Exception], None]) -> None:
+        """Record a backward pass, until `cleanup` is closed."""
         roots = calls.tensors_in(losses)
         self.trace.passes.append(Pass(tuple(map(self.flow.value_of, roots))))
-        if self._subject.only is not None:
-            yield
-            return
-        recorder = BackwardRecorder(self.trace.passes[-1], self.flow, self.samples, on_error)
-        try:
+        if self._subject.only is None:
+            recorder = BackwardRecorder(self.trace.passes[-1], self.flow, self.samples, on_error)
+            cleanup.callback(recorder.detach)
             self._subject.saw_leaves(recorder.attach(graph.walk(roots)))
-            yield
-        finally:
-            recorder.detach()
 
     def loss_without_graph(self, loss: Tensor) -> None:
         losses = (self.flow.value_of(loss),)
@@ -298,11 +291,8 @@ class Recorder:
         fed = any(live for tensor, live in zip(call.tensors, call.live, strict=True) if tensor is not target)
         op.requires_grad = target.requires_grad
         op.is_write = True
-        op.cut = (
-            fed
-            and not op.in_custom_function
-            and not (op.requires_grad and torch.is_grad_enabled() and call.name != "data=")
-        )
+        keeps_the_graph = op.requires_grad and torch.is_grad_enabled() and call.name != "data="
+        op.cut = fed and not op.in_custom_function and not keeps_the_graph
         self._describe(op, call, [target], is_new=False)
         index = self._add(call, op)
         self.flow.bind(target, index, written=True)
@@ -314,7 +304,7 @@ class Recorder:
         onto_itself = replaces and call.name != "data=" and None not in call.versions
         onto_itself = onto_itself and any(_same_memory(target, other) for other in others)
         for slot, whole in self.flow.overlapped(target):
-            self.flow.note_write(slot, index)
+            self.flow.last_write[slot] = index
             write = Write(
                 op,
                 whole=whole and (call.name != "__setitem__" or replaces),
@@ -333,9 +323,8 @@ class Recorder:
     def _cleared(self, slot: int, *, zero_fill: bool) -> None:
         if slot >= 0:
             latest = self.trace.passes[-1] if self.trace.passes else None
-            clear = Clear(
-                frames.here(), zero_fill, self._subject.holds_unused_gradient(slot), latest, slot in self.trace.pass_of
-            )
+            unused = self._subject.holds_unused_gradient(slot)
+            clear = Clear(frames.here(), zero_fill, unused, latest, slot in self.trace.pass_of)
             self.trace.clears.setdefault(slot, []).append(clear)
 
 

@@ -93,10 +93,8 @@ class Samples:
         self._samples = []
 
         def fill(values: Array) -> None:
-            parts = np.split(
-                values.astype(np.float64), np.cumsum([sample.numel() for *_, sample in samples], dtype=int)
-            )
-            for (holder, name, sample), part in zip(samples, parts, strict=False):
+            ends = np.cumsum([sample.numel() for *_, sample in samples], dtype=int)
+            for (holder, name, sample), part in zip(samples, np.split(values.astype(np.float64), ends), strict=False):
                 setattr(holder, name, part.reshape(len(sample), -1))
 
         return Reading(fill, [sample.flatten() for *_, sample in samples])
@@ -119,14 +117,8 @@ class Samples:
         columns = picked[:, :: sampling_stride(classes, _MAX_COLUMNS)]
         picked, flat = picked.movedim(1, -1).reshape(-1, classes), labels.flatten()
         shifted = torch.cat([flat, flat[:-1]]).unfold(0, len(flat), max(1, len(flat) // _OTHER_LABELS)).T
-        self._keep(
-            pair,
-            predicted=columns - columns.mean(1, keepdim=True),
-            wanted=labels,
-            labels=shifted,
-            log_probabilities=picked.gather(1, shifted.clamp(0, classes - 1)),
-            guessed=picked.argmax(1),
-        )
+        self._keep(pair, predicted=columns - columns.mean(1, keepdim=True), wanted=labels, guessed=picked.argmax(1))
+        self._keep(pair, labels=shifted, log_probabilities=picked.gather(1, shifted.clamp(0, classes - 1)))
 
     def _keep(self, holder: object, **samples: Tensor) -> None:
         self._samples += [(holder, name, at_least_float32(values).clone()) for name, values in samples.items()]

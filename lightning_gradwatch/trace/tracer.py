@@ -100,13 +100,13 @@ class Tracer(modes.InvisibleMode):
             if name is not None and not self.recorder.follows(name, args, kwargs):
                 name = _SKIPPED
         except Exception as error:
-            self.error = self.error or error
+            self._fail(error)
         self.recorder.trace.seconds += time.perf_counter() - began
         if name is None:
             return func(*args, **kwargs)
         if func in _BACKWARD:
             with ExitStack() as stack:
-                self._guarded(lambda: stack.enter_context(self.recorder.backward(args[0], self._fail)))
+                self._guarded(lambda: self.recorder.backward_starts(args[0], stack, self._fail))
                 result = func(*args, **kwargs)
                 self._guarded(stack.close)
             return result
@@ -115,10 +115,10 @@ class Tracer(modes.InvisibleMode):
             if not args or result is not args[0]:
                 self.recorder.flow.made_unseen.add(id(result))
             return result
-        call: Call | None = self._record(self.recorder.before, name, caller, func, args, kwargs)
+        call: Call | None = self._guarded(self.recorder.before, name, caller, func, args, kwargs, may_refuse=True)
         result = func(*args, **kwargs)
         if call is not None:
-            self._record(self.recorder.after, call, result)
+            self._guarded(self.recorder.after, call, result, may_refuse=True)
         return result
 
     def _recording(self) -> bool:
@@ -147,26 +147,17 @@ class Tracer(modes.InvisibleMode):
                 self._hiding_from = None
                 modes.HIDE_MODES.release(self)
 
-    def _record(self, action: Callable[..., Any], *args: Any) -> Any:
-        began = time.perf_counter()
-        try:
-            with without_function_modes():
-                return action(*args)
-        except RuntimeError:  # torch refuses a question about an unusual tensor, which costs only this call
-            self.recorder.trace.complete &= not self.recorder.in_batch
-        except Exception as error:
-            self._fail(error)
-        finally:
-            self.recorder.trace.seconds += time.perf_counter() - began
-        return None
-
-    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+    def _guarded(self, action: Callable[..., Any], *args: Any, may_refuse: bool = False) -> Any:
+        """With `may_refuse`, torch may refuse a question about an unusual tensor, which costs only this call."""
         began = time.perf_counter()
         try:
             with without_function_modes():
                 return action(*args)
         except Exception as error:
-            self._fail(error)
+            if may_refuse and isinstance(error, RuntimeError):
+                self.recorder.lost_sight()
+            else:
+                self._fail(error)
             return None
         finally:
             self.recorder.trace.seconds += time.perf_counter() - began

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import dispatch_mode_count, raw_values
-from ..measure.readable import has_memory, is_ordinary
+from ..measure.readable import COMMON_DTYPES, has_memory, is_ordinary
 from ..measure.transfer import Array, Reading, fetch
 from ..record.trace import ValueRange
 
@@ -21,12 +21,6 @@ _READ_WHOLE, _READ_WHOLE_IF_THOROUGH = 1 << 18, 1 << 26
 """Elements. A larger tensor is sampled, so that a trace takes little time and memory."""
 _WINDOWS, _WINDOW = 16, 1 << 12  # few stretches of neighbouring values touch few pages of a mapped file
 _MAX_SCALARS = 256  # results are stacked at this count, because each takes a whole block of a device's allocator
-_COMPARABLE = frozenset(
-    [
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    ]
-)
 
 
 class _Extremes:
@@ -68,7 +62,7 @@ class _Extremes:
     def _fill_ranges(self, extremes: Array, counts: Array) -> None:
         sizes, shares = np.array(self._sizes), np.ones(len(self._sizes))
         shares[sizes > 0] = counts / sizes[sizes > 0]
-        (lows, highs) = extremes.astype(np.float64).reshape(-1, 2).T.tolist()
+        lows, highs = extremes.astype(np.float64).reshape(-1, 2).T.tolist()
         filled = shares.tolist()
         for found, row in zip(self.ranges, self.rows, strict=True):
             if not found.known:
@@ -117,7 +111,7 @@ class ValueRanges:
             value_range.sampled = True
         if values.is_complex():
             values = torch.view_as_real(values.resolve_conj())
-        if values.dtype not in _COMPARABLE:  # such as uint16 and float8, for which torch has few kernels
+        if values.dtype not in COMMON_DTYPES:  # such as uint16 and float8, for which torch has few kernels
             return None
         has_rows = values.ndim > 0 and values.is_floating_point() and not value_range.sampled
         if self._spreads is not None and has_rows and not count:
