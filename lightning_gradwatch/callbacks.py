@@ -27,7 +27,7 @@ from .trainer.results import Results
 from .trainer.session import Session
 
 if TYPE_CHECKING:
-    import lightning.pytorch as pl
+    from lightning.pytorch import LightningModule, Trainer
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 _HOOKS_INSIDE_THE_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -105,11 +105,8 @@ class _Monitor(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning binds the module's `log` methods to each callback, and they would drag the model along.
-        kept = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("log", "log_dict", *_HOOKS_INSIDE_THE_STEP)
-        }
+        bound = ("log", "log_dict", *_HOOKS_INSIDE_THE_STEP)
+        kept = {name: value for name, value in vars(self).items() if name not in bound}
         return {**kept, "_session": None}
 
     def state_dict(self) -> dict[str, Any]:
@@ -118,29 +115,24 @@ class _Monitor(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._results.boundary.run("restoring the state", self._results.load, state_dict)
 
-    def on_load_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # The module has edited the checkpoint by now, and what it has changed on purpose is no mismatch.
         if Fact.RESUME in self._options.facts and trainer.state.fn == "fit":
             self._results.loaded = self._results.boundary.run("restoring the state", digest, checkpoint)
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if clash := self._prepare(trainer, stage):
             raise ValueError(clash)
 
     @_contained
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self is next(iter(monitors_of(trainer)), None):
             self._session = Session(trainer, self, self._results.boundary)
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if session := self._session:
             self._start(trainer, session)
-            refusal, complaints = (session.watcher and session.boundary.run(WHOLE, session.watcher.objections)) or (
-                "",
-                (),
-            )
+            refusal, complaints = session.boundary.run(WHOLE, session.objections) or ("", ())
             if refusal:
                 raise ValueError(refusal)
             session.boundary.run(WHOLE, session.agree)
@@ -148,76 +140,72 @@ class _Monitor(Callback):
                 warnings.warn(complaint, stacklevel=1)
 
     @_contained
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session and self._session.watcher:
             self._session.watcher.epoch_starts()
 
     @_contained
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session:
             self._session.batch_starts(batch, batch_idx)
 
     @_contained
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._session:
             self._session.before_backward(loss)
 
     @_contained
-    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session and self._session.watcher and self._session.watcher.run.automatic:
             self._session.watcher.after_backward()
 
     @_contained
-    def on_before_optimizer_step(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._session and self._session.watcher:
             self._session.watcher.before_clipping(optimizer)
 
     @_contained
     def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._session:
             self._session.batch_ends(outputs, batch_idx)
 
     @_contained
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session:
             self._session.validation_starts()
 
     @_contained
     def on_validation_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session and self._session.watcher:
             self._session.watcher.validation_batch_starts(batch, dataloader_idx)
 
     @_contained
     def on_validation_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, *args: Any, **kwargs: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
         if self._session and self._session.watcher:
             self._session.watcher.validation_batch_ends(outputs.get("loss") if type(outputs) is dict else outputs)
 
     @_contained
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session:
             self._session.validation_ends()
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(failed=False)
 
-    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(failed=False)  # a fit with nothing left to do never starts to train
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(failed=True, cause=exception)
 
     @_contained
-    def _prepare(self, trainer: pl.Trainer, stage: str) -> str:
+    def _prepare(self, trainer: Trainer, stage: str) -> str:
         """Returns what is wrong with the Trainer's monitors, if anything."""
         if stage == "fit":
             self._close(failed=True)  # an earlier fit may have ended without a word
@@ -236,7 +224,7 @@ class _Monitor(Callback):
         return idle_argument([monitor._options for monitor in monitors_of(trainer)]) if stage == "fit" else ""
 
     @_contained
-    def _start(self, trainer: pl.Trainer, session: Session) -> None:
+    def _start(self, trainer: Trainer, session: Session) -> None:
         monitors = monitors_of(trainer)
         session.start(merge_options([m._options for m in monitors]), [m._results for m in monitors])
         if session.exposed:
@@ -256,7 +244,7 @@ class _Monitor(Callback):
                 session.detach(failed=failed)
 
 
-def monitors_of(trainer: pl.Trainer) -> list[_Monitor]:
+def monitors_of(trainer: Trainer) -> list[_Monitor]:
     return [callback for callback in trainer.callbacks if isinstance(callback, _Monitor)]  # type: ignore[attr-defined]
 
 
@@ -293,7 +281,7 @@ class EnvironmentGradWatch(GradWatch):
         self._variable = strict.source if strict else ""
         self._configure(replace(options, sources={**options.sources, "strict": strict.source}) if strict else options)
 
-    def give_way(self, trainer: pl.Trainer) -> None:
+    def give_way(self, trainer: Trainer) -> None:
         own = [monitor for monitor in monitors_of(trainer) if not isinstance(monitor, EnvironmentGradWatch)]
         if not own:
             return
@@ -317,6 +305,6 @@ class TrialGradWatch(GradWatch):
         self._configure(replace(options, is_trial=True, runs_eagerly=True))
         self.watcher: Watcher | None = None
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self.watcher = self._session.watcher if self._session else None

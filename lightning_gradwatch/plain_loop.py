@@ -19,7 +19,7 @@ from .compat.modules import ids_held_by, raw_optimizer, without_fabric
 from .distributed.ranks import Ranks
 from .distributed.topology import detect
 from .engine.options import resolve_options
-from .engine.watcher import Watcher
+from .engine.watcher import Driver, Watcher
 from .errors import WHOLE, Boundary
 from .findings import Findings
 from .nonfinite.forward_passes import ForwardPasses
@@ -75,7 +75,7 @@ class watch:
         self._loop = loop = _Loop(self._optimizers) if self._loop.used else self._loop
         try:
             loop.boundary.run(WHOLE, loop.start, self._model, self._options, self._loggers, sys._getframe(1))
-            refusal, complaints = (loop.watcher and loop.boundary.run(WHOLE, loop.watcher.objections)) or ("", ())
+            refusal, complaints = loop.boundary.run(WHOLE, loop.objections) or ("", ())
             if refusal:
                 raise ValueError(refusal)
             for complaint in complaints:
@@ -94,23 +94,19 @@ class watch:
         try:
             if kind is None:
                 loop.boundary.run(WHOLE, loop.end_last_step)
-            if loop.watcher:
-                loop.boundary.run(WHOLE, partial(loop.watcher.finish, failed=kind is not None, cause=error))
+            loop.boundary.run(WHOLE, partial(loop.finish, failed=kind is not None, cause=error))
         finally:
             loop.boundary.run(WHOLE, loop.detach)
 
 
-class _Loop:
+class _Loop(Driver):
     """Divides a loop into steps. One ends when the optimizers of the last step have all stepped, or one steps again.
 
     The first step waits for the optimizers that were given, or else until every trainable parameter has been updated.
     """
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
-        self.boundary = Boundary()
-        self.watcher: Watcher | None = None
-        self._ranks: Ranks | None = None
-        self._step_hooks: StepHooks | None = None
+        super().__init__(Boundary())
         self._sharded = False
         self._optimizers = optimizers
         self._model = nn.Module()
@@ -142,19 +138,16 @@ class _Loop:
         leads = self._ranks is None or self._ranks.rank == 0
         sinks = sinks_for(loggers, options, leads=leads, alone=True)
         if options.capture:
-            self._passes = ForwardPasses(
-                model, report_folder(loggers, options) or partial(str, "gradwatch"), self.boundary
-            )
+            folder = report_folder(loggers, options) or partial(str, "gradwatch")
+            self._passes = ForwardPasses(model, folder, self.boundary)
         run = Run(
-            model,
-            lambda: self._optimizers,
+            model=model,
+            optimizers=lambda: self._optimizers,
             batches=self._passes,
             unseen=frozenset({Fact.RESUME, Fact.VALIDATION}),
             calls_compiled_code=compiles,
             ranks=self._ranks,
-            replicas=topology.replicas,
-            shards=topology.shards,
-            lacks_wrapper=topology.lacks_wrapper,
+            **vars(topology),
         )
         self.watcher = watcher = Watcher(run, options, sinks, self.boundary)
         watcher.attach()
@@ -165,21 +158,21 @@ class _Loop:
         if (key := self._key(optimizer)) in self._stepped:
             self._next_step()
         if self._sharded and key:
-            self._agree()
+            self.agree()
             if self.watcher:
                 self.watcher.before_clipping(optimizer)
         if self.watcher:
             self.boundary.run(WHOLE, self.watcher.before_update, optimizer)
 
-    def after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer, failed: bool = False) -> None:
         if self.watcher:
-            self.boundary.run(WHOLE, self.watcher.after_update, optimizer)
-        self._count(optimizer)
+            self.boundary.run(WHOLE, self.watcher.after_update, optimizer, failed)
+        if not failed:
+            self._count(optimizer)
 
     def _scaler_steps(self, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Callable[[], None]:
-        return partial(
-            self.boundary.run, WHOLE, self._scaler_has_stepped, scaler, raw_optimizer(optimizer), self._updates
-        )
+        afterwards = partial(self._scaler_has_stepped, scaler, raw_optimizer(optimizer), self._updates)
+        return partial(self.boundary.run, WHOLE, afterwards)
 
     def _scaler_has_stepped(self, scaler: Any, optimizer: Optimizer, updates_before: int) -> None:
         if self._updates == updates_before and scaler.is_enabled() and not self._sharded:
@@ -213,25 +206,15 @@ class _Loop:
         if is_over:
             self._next_step()
 
-    def update_failed(self, optimizer: Optimizer) -> None:
-        if self.watcher:
-            self.watcher.update_failed(optimizer)
-
     def update_in_backward(self, optimizer: Optimizer) -> None:
         if self.watcher:
             self.watcher.update_in_backward(optimizer)
 
-    def detach(self) -> None:
-        """This makes no collective, and may be called again."""
-        for attached in (self._passes, self._step_hooks):
-            if attached:
-                attached.remove()
-        self._step_hooks = None
+    def detach(self, *, failed: bool = True) -> None:
+        if self._passes:
+            self._passes.remove()
         hooks.SCALED_STEP.remove(self._on_scaled_step)
-        if self.watcher:
-            self.watcher.close(failed=True)
-        if self._ranks:
-            self._ranks.stop_syncing()
+        super().detach(failed=failed)
 
     def end_last_step(self) -> None:
         if self._stepped or self._step == 0:
@@ -240,15 +223,9 @@ class _Loop:
             self.watcher.cancel_step()
 
     def _end_step(self) -> None:
-        self._agree()
+        self.agree()
         if self.watcher:
             self.watcher.step_ends()
-
-    def _agree(self) -> None:
-        if self.watcher:
-            self.watcher.exchange.agree()
-        elif self._ranks:
-            self._ranks.opt_out()
 
     def _next_step(self) -> None:
         self._expected, self._stepped = self._stepped, set()

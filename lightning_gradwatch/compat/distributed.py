@@ -62,10 +62,8 @@ def add_up_in(group: Any, tensor: Tensor, timeout: timedelta) -> None:
 
 def gather_in(group: Any, content: bytes, timeout: timedelta) -> list[bytes]:
     """Every rank gives as many bytes."""
-    options, own = (
-        torch._C._distributed_c10d.AllgatherOptions(),
-        torch.frombuffer(bytearray(content), dtype=torch.uint8),
-    )
+    own = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    options = torch._C._distributed_c10d.AllgatherOptions()
     options.timeout = timeout
     parts = [torch.empty_like(own) for _ in range(group.size())]
     group.allgather([parts], [own], options).wait()
@@ -89,15 +87,25 @@ class Shards:
     def size(self, param: Tensor) -> int:
         return param.numel()
 
-    def weight(self, param: Tensor) -> tuple[Tensor | None, int]:
+    def weight(self, param: Any) -> tuple[Tensor | None, int]:
         """The local values, and how many ranks hold those same values."""
-        return self._local(param)
+        tensor = param.detach()
+        if not hasattr(param, "placements"):
+            return tensor, self.world_size
+        if any(placement.is_partial() for placement in tensor.placements):
+            # The ranks hold addends, whose norms say nothing about the norm of their sum.
+            from torch.distributed.tensor import Replicate
+
+            tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+        axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        parts = [size for size, placement in axes if not placement.is_replicate()]
+        return tensor.to_local(), self.world_size // math.prod(parts)
 
     def wait_for_gradients(self) -> None:
         """Call it once before reading them, as the strategy may reduce them on a stream of its own."""
 
     def gradient(self, param: Tensor) -> tuple[Tensor | None, int]:
-        return (None, 1) if param.grad is None else self._local(param.grad)
+        return (None, 1) if param.grad is None else self.weight(param.grad)
 
     def own_gradient(self, param: Any) -> Tensor | None:
         """The local values, without any collective. They may be addends."""
@@ -122,20 +130,6 @@ class Shards:
     def loss_scale(self) -> float | None:
         """The factor by which the gradients are too large, if the strategy scales the loss itself."""
         return None
-
-    def _local(self, tensor: Any) -> tuple[Tensor, int]:
-        if not hasattr(tensor, "placements"):
-            return tensor.detach(), self.world_size
-        tensor = tensor.detach()
-        if any(placement.is_partial() for placement in tensor.placements):
-            # The ranks hold addends, whose norms say nothing about the norm of their sum.
-            from torch.distributed.tensor import Replicate
-
-            tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
-        parts = [
-            size for size, p in zip(tensor.device_mesh.shape, tensor.placements, strict=True) if not p.is_replicate()
-        ]
-        return tensor.to_local(), self.world_size // math.prod(parts)
 
 
 class FlatShards(Shards):

@@ -31,9 +31,8 @@ def is_wrapper(module: nn.Module) -> bool:
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds apart from its parameters, its submodules and the frameworks' own state."""
-    return {name: value for name, value in vars(module).items() if name not in _INTERNALS} | dict(
-        buffers_of(module).items()
-    )
+    own = {name: value for name, value in vars(module).items() if name not in _INTERNALS}
+    return own | dict(buffers_of(module).items())
 
 
 class CallWrapper:

@@ -187,10 +187,8 @@ class Ranks:
         if (terms := self.terms) is None:
             return self.is_syncing
         number = terms.first_step + self.step + 1
-        regular = number % terms.log_every_n_steps == 0 or (
-            terms.every_check and number % terms.check_every_n_steps == 0
-        )
-        return self.is_syncing and (regular or self.step < _OPENING_STEPS)
+        is_checked = terms.every_check and number % terms.check_every_n_steps == 0
+        return self.is_syncing and (is_checked or number % terms.log_every_n_steps == 0 or self.step < _OPENING_STEPS)
 
     def run_synced(self, rounds: int, action: Callable[[], object]) -> None:
         """Run `action`, which must make `rounds` collective rounds. If it makes fewer, tell all ranks to stop syncing.
@@ -327,9 +325,8 @@ class Ranks:
         """Returns how many ranks take part, and the sums of their lengths and squared lengths."""
         step = self.step if self._may_skip_steps else 0
         own = np.array([quits, takes_part, length, length**2, step, step**2], np.float64)
-        total = self._collective(
-            partial(Collectives.all_reduce_sum, patient=self.has_ended or not self._may_skip_steps), own
-        )
+        patient = self.has_ended or not self._may_skip_steps
+        total = self._collective(partial(Collectives.all_reduce_sum, patient=patient), own)
         if total is None or total[0] or total[4] ** 2 != self.size * total[5]:  # the last: their steps differ
             self.stop_syncing()
             return 0, 0, 0
@@ -339,9 +336,8 @@ class Ranks:
         if not self.is_syncing:
             return None
         try:
-            self._collectives = self._collectives or Collectives(
-                self._device, self._roll_call, apart=self._may_skip_steps
-            )
+            if self._collectives is None:
+                self._collectives = Collectives(self._device, self._roll_call, apart=self._may_skip_steps)
             return call(self._collectives, *args)
         except RuntimeError as error:  # another rank has failed, and the run's own next collective will say so
             self.stop_syncing()

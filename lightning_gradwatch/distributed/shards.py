@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,29 +18,6 @@ from ..record.arrays import NO_GRAD, Floats, Mask
 from ..record.facts import HIDDEN_BY_DEEPSPEED, HIDDEN_BY_SHARDING, Fact, Hidden
 from ..record.stats import LARGEST, SQUARES
 from .ranks import Ranks
-
-_COUPLE_THEIR_DECAY = ("SGD", "ASGD", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
-
-
-class ParamGroup(NamedTuple):
-    """Parameters that share their settings, which `Params` describes."""
-
-    params: Sequence[Tensor]
-    lr: Any
-    scheduled: bool
-    weight_decay: Any = 0.0
-    decay_is_coupled: bool = False
-    eps: Any = None
-    base_lr: Any = None
-
-
-class GroupsOnly:
-    """Stands for an optimizer that the user may drop, without keeping its moments alive."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.kind = type(optimizer)
-        self.param_groups = optimizer.param_groups
-        self.defaults = getattr(optimizer, "defaults", {})
 
 
 class TensorSource:
@@ -59,10 +36,6 @@ class TensorSource:
         """The parameter that the optimizer holds, where the module holds a temporary one in its place."""
         return param
 
-    def whole(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
-        """The tensors that a forward pass gets in place of these, or none at all if it cannot be traced."""
-        return tensors
-
     def own_gradient(self, param: Tensor) -> Tensor | None:
         """What this process holds of the gradient."""
         return param.grad
@@ -70,28 +43,8 @@ class TensorSource:
     def size(self, param: Tensor) -> int:
         return param.numel()
 
-    def groups(self, optimizer: Optimizer) -> list[ParamGroup]:
-        kind = optimizer.kind if isinstance(optimizer, GroupsOnly) else type(optimizer)
-        coupled = kind.__module__.startswith("torch.") and kind.__name__ in _COUPLE_THEIR_DECAY
-        return [
-            ParamGroup(
-                params=group["params"],
-                lr=group.get("lr"),
-                scheduled="initial_lr" in group,
-                weight_decay=group.get("weight_decay", 0.0),
-                decay_is_coupled=coupled and not group.get("decoupled_weight_decay"),
-                eps=group.get("eps"),
-                base_lr=group.get("initial_lr"),
-            )
-            for group in optimizer.param_groups
-        ]
-
-    def gradients_are_complete(self) -> bool:
-        return True
-
-    def loss_scale(self) -> float | None:
-        """The factor by which the gradients are too large, if the strategy scales the loss itself."""
-        return None
+    def groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        return optimizer.param_groups
 
     def grad_norms(self, params: Sequence[Tensor]) -> Floats:
         """`NO_GRAD` stands for None."""
@@ -119,7 +72,6 @@ class ShardedSource(TensorSource):
         self.one_optimizer = shards.one_optimizer
         self.unseen = HIDDEN_BY_DEEPSPEED if shards.one_optimizer else HIDDEN_BY_SHARDING
         self._params = list(model.parameters())
-        self._model = model
         self._sharded = {id(whole): shard for whole, shard in gathered_parameters(model)}
         self._shards = shards
         self._ranks = ranks
@@ -130,16 +82,11 @@ class ShardedSource(TensorSource):
             reason = f"{name} needs GradWatch at work on every rank"
             return Hidden("alone", reason, "give every rank the same callbacks", frozenset(Fact))
         reason = f"{name} keeps whole gradients, their histograms and the graph out of sight"
-        return Hidden(
-            "hidden", reason, f"run once in a single process, without {name}, for every check and line", self.unseen
-        )
+        remedy = f"run once in a single process, without {name}, for every check and line"
+        return Hidden("hidden", reason, remedy, self.unseen)
 
     def trained(self, param: Tensor) -> Tensor:
         return self._sharded.get(id(param), param)
-
-    def whole(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
-        gathered = {id(shard): whole for whole, shard in gathered_parameters(self._model)}
-        return [gathered.get(id(tensor), tensor) for tensor in tensors] if gathered else []
 
     def own_gradient(self, param: Tensor) -> Tensor | None:
         return self._shards.own_gradient(param)
@@ -147,18 +94,14 @@ class ShardedSource(TensorSource):
     def size(self, param: Tensor) -> int:
         return self._shards.size(param)
 
-    def groups(self, optimizer: Optimizer) -> list[ParamGroup]:
-        groups = super().groups(optimizer)
+    def groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         if not self.one_optimizer:
-            return groups
+            return optimizer.param_groups
         held = [param for param in self._params if self._shards.is_optimized(param)]
-        return [ParamGroup(held, max(group.lr or 0.0 for group in groups), any(group.scheduled for group in groups))]
-
-    def gradients_are_complete(self) -> bool:
-        return self._shards.at_step()
-
-    def loss_scale(self) -> float | None:
-        return self._shards.loss_scale()
+        rate = max(group.get("lr") or 0.0 for group in optimizer.param_groups)
+        # All that is known of the one group is its rate, and whether that has a schedule.
+        scheduled = {"initial_lr": None} if any("initial_lr" in group for group in optimizer.param_groups) else {}
+        return [{"params": held, "lr": rate, "decoupled_weight_decay": True, **scheduled}]
 
     def grad_norms(self, params: Sequence[Tensor]) -> Floats:
         def measure() -> Floats:

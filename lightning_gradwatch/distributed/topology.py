@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,19 +12,21 @@ from torch.nn.parallel import DistributedDataParallel
 from ..compat.distributed import Shards, allows_uneven_inputs, keeps_gradient_state, reduction_is_unfinished, shards_of
 
 
-@dataclass(frozen=True)
 class Replicas:
     """How DDP treats the parameters, by id."""
 
-    reduced: frozenset[int]
-    independent: frozenset[int]
-    """Meant to differ between ranks."""
-    waits_for_all: bool
-    """A reduced parameter without a gradient makes DDP fail."""
-    still_waits: Callable[[], bool]
-    """Whether DDP lacks a gradient now, and so is about to fail."""
-    uneven_inputs: Callable[[], bool]
-    keeps_gradient_state: bool = False
+    def __init__(self, ddp: DistributedDataParallel, *, independent: bool) -> None:
+        params = dict(ddp.module.named_parameters())
+        ignored = params.keys() if independent else ddp.parameters_to_ignore
+        self.independent = frozenset(id(params[name]) for name in ignored if name in params)
+        """Meant to differ between ranks."""
+        self.reduced = frozenset(id(param) for param in params.values() if param.requires_grad) - self.independent
+        self.waits_for_all = not (ddp.find_unused_parameters or ddp.static_graph)
+        """A reduced parameter without a gradient makes DDP fail."""
+        self.still_waits = partial(reduction_is_unfinished, ddp)
+        """Whether DDP lacks a gradient now, and so is about to fail."""
+        self.uneven_inputs = partial(allows_uneven_inputs, ddp)
+        self.keeps_gradient_state = keeps_gradient_state(ddp)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Topology:
     replicas: Replicas | None = None
     shards: Shards | None = None
     lacks_wrapper: bool = False
+    """There are several ranks, and nothing that is known to average their gradients."""
 
 
 def in_process_group() -> bool:
@@ -51,11 +53,4 @@ def detect(wrapped: nn.Module, *, independent: bool = False) -> Topology:
     ddp = next((module for module in wrapped.modules() if isinstance(module, DistributedDataParallel)), None)
     if ddp is None or size == 1 or dist.get_world_size(ddp.process_group) != size:
         return Topology(lacks_wrapper=ddp is None and size > 1)
-    params = dict(ddp.module.named_parameters())
-    ignored = {id(params[name]) for name in ddp.parameters_to_ignore if name in params}
-    reduced = {id(param) for param in params.values() if param.requires_grad} - ignored
-    if independent:
-        reduced, ignored = set(), set(map(id, params.values()))
-    waits = not (ddp.find_unused_parameters or ddp.static_graph)
-    asks = partial(reduction_is_unfinished, ddp), partial(allows_uneven_inputs, ddp)
-    return Topology(Replicas(frozenset(reduced), frozenset(ignored), waits, *asks, keeps_gradient_state(ddp)))
+    return Topology(Replicas(ddp, independent=independent))

@@ -6,22 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
-from typing import TypeVar
 
 import numpy as np
 from torch.optim import Optimizer
 
 from ..compat.modules import held_by
-from ..distributed.ranks import Agreement
-from ..errors import WHOLE, Boundary
+from ..distributed.ranks import Agreement, Ranks
+from ..errors import WHOLE
 from ..findings import Finding
 from ..ledger.entry import Entry, State
 from ..ledger.ledger import Ledger
 from ..ledger.planner import Planner
-from ..observe.state import CurrentStep, LiveModel
+from ..observe.state import LiveModel, Part
 from ..record.step import Checksums, RankMismatches, StepRecord
 
-T = TypeVar("T")
 _PART = "sharing with the other ranks"
 _SAME_NORM = 1e-4
 """Averaged gradients are the same on all ranks, so their norms differ by rounding at most."""
@@ -37,113 +35,50 @@ class _Message:
     failed: bool = False
 
 
-class Exchange:
-    """The watcher's link to the other ranks. This base class serves a single process, and so does next to nothing."""
+class RankExchange(Part):
+    """The watcher's link to the other ranks, which keeps the ledgers of all in step."""
 
-    a_rank_failed = False
-    is_syncing = False
-
-    def __init__(self, ledger: Ledger, boundary: Boundary) -> None:
+    def __init__(self, live: LiveModel, ranks: Ranks, planner: Planner, ledger: Ledger) -> None:
+        super().__init__(live)
+        self._ranks = ranks
         self._ledger = ledger
-        self._boundary = boundary
-
-    def agree(self) -> None:
-        """Settle with the other ranks on which steps they sync, unless that has been done."""
-
-    def step_ends(self) -> bool:
-        """Count a step. Returns whether the ranks sync now."""
-        return False
-
-    def end_step_together(self, action: Callable[[], None]) -> None:
-        """Run an action that calls `measure` and then `sync`."""
-        action()
-
-    def end_fit_together(self, action: Callable[[], None]) -> None:
-        """Run an action that calls `sync`, if the ranks are still syncing."""
-        self._boundary.run(WHOLE, action)
-
-    def add_up_shards(self, action: Callable[[], None]) -> None:
-        """Run an action that calls `measure`, if the ranks sync on this step."""
-
-    def measure(self, action: Callable[[], T]) -> T:
-        """Take a measurement that the shards of a model must add up."""
-        return action()
-
-    def sync(self, checksums: Checksums | None, judge: Callable[[RankMismatches | None], None]) -> list[Finding]:
-        """Call `judge` once, with what differs between the ranks. Returns the findings that stop all of them."""
-        judge(None)
-        return self._ledger.fatal()
-
-    def is_on_every_rank(self, record: StepRecord) -> bool:
-        """Whether all ranks have this record's non-finite gradient."""
-        return False
-
-    def stops_at_once(self, record: StepRecord, optimizer: Optimizer | None, *, is_new: bool) -> bool:
-        """Whether a fatal finding in the middle of a step may raise now, without leaving other ranks waiting."""
-        return True
-
-    def mark_as_shared(self) -> None:
-        """All ranks have made the latest findings themselves, so they are not sent."""
-
-    def publish(self, publish: Callable[..., None]) -> None:
-        publish()
-
-    def close(self) -> bool:
-        """Stop syncing. Returns whether this rank has findings that rank 0 never got."""
-        return False
-
-    def wait_for_the_reports(self) -> None:
-        """Before this rank raises, give rank 0 time to write."""
-
-
-class RankExchange(Exchange):
-    """Keeps the ledgers of all ranks in step."""
-
-    def __init__(
-        self, live: LiveModel, step: CurrentStep, planner: Planner, ledger: Ledger, boundary: Boundary
-    ) -> None:
-        super().__init__(ledger, boundary)
-        assert live.run.ranks
-        self._ranks = live.run.ranks
-        self._live = live
-        self._step = step
+        self._boundary = live.feedback.boundary
         self._planner = planner
         self._is_sharded = live.run.shards is not None
         self._copies: dict[tuple[int, int], Entry] = {}
         """The entries of other ranks, by rank and position there."""
         self._unsent: set[Entry] = set()
         self._sent: dict[Entry, tuple[Finding, State]] = {}
-        self._ledger_changed = self._synced_to_the_end = False
-
-    @property
-    def is_syncing(self) -> bool:  # type: ignore[override]
-        return self._ranks.is_syncing
+        self._ledger_changed = self._synced_to_the_end = self.a_rank_failed = False
 
     def agree(self) -> None:
+        """Settle with the other ranks on which steps they sync, unless that has been done."""
         if self._ranks.is_syncing and self._ranks.terms is None:
             self._run_synced(1, self._offer_terms)
 
     def step_ends(self) -> bool:
+        """Count a step. Returns whether the ranks sync now."""
         is_due = self._ranks.is_due()
         self._ranks.step += 1
         return is_due
 
     def end_step_together(self, action: Callable[[], None]) -> None:
+        """Run an action that calls `measure_together` if the model is sharded, and then `sync`."""
         self._run_synced(2 if self._is_sharded else 1, action)
 
     def end_fit_together(self, action: Callable[[], None]) -> None:
+        """Run an action that calls `sync`, if the ranks are still syncing."""
         self._ranks.has_ended = True
         self.agree()
         self._run_synced(1, action)
 
     def add_up_shards(self, action: Callable[[], None]) -> None:
+        """Run an action that calls `measure_together`, if the ranks sync on this step."""
         if self._ranks.is_due():
             self._run_synced(1, action)
 
-    def measure(self, action: Callable[[], T]) -> T:
-        return self._ranks.measure_together(action) if self._is_sharded else action()
-
     def sync(self, checksums: Checksums | None, judge: Callable[[RankMismatches | None], None]) -> list[Finding]:
+        """Call `judge` once, with what differs between the ranks. Returns the findings that stop all of them."""
         fatal: list[Finding] = []
         waits_for_checksums = checksums is not None
         if not waits_for_checksums:
@@ -167,17 +102,19 @@ class RankExchange(Exchange):
         self._ranks.all_gather_until_empty(next_message, receive)
         if waits_for_checksums:  # syncing has stopped
             judge(None)
-        return (self._ledger.fatal() or fatal) if fatal or not self.is_syncing else []
+        return (self._ledger.fatal() or fatal) if fatal or not self._ranks.is_syncing else []
 
     def is_on_every_rank(self, record: StepRecord) -> bool:
-        replicas, event = self._live.run.replicas, record.nonfinite
-        if not (self.is_syncing and event and self._step.plan.shared) or self.a_rank_failed:
+        """Whether all ranks have this record's non-finite gradient."""
+        replicas, event = self._run.replicas, record.nonfinite
+        if not (self._ranks.is_syncing and event and self._step.plan.shared) or self.a_rank_failed:
             return False
-        tensors = compress(self._live.registry.tensors, event.params)
+        tensors = compress(self._registry.tensors, event.params)
         return replicas is None or any(id(tensor) in replicas.reduced for tensor in tensors)
 
     def stops_at_once(self, record: StepRecord, optimizer: Optimizer | None, *, is_new: bool) -> bool:
-        if not self.is_syncing or record.graphless_loss:
+        """Whether a fatal finding in the middle of a step may raise now, without leaving other ranks waiting."""
+        if not self._ranks.is_syncing or record.graphless_loss:
             return True
         if not (is_new and optimizer):
             return False
@@ -191,11 +128,12 @@ class RankExchange(Exchange):
         return False
 
     def mark_as_shared(self) -> None:
+        """All ranks have made the latest findings themselves, so they are not sent."""
         self._take_unsent()
 
     def publish(self, publish: Callable[..., None]) -> None:
         ranks = self._ranks
-        if self.is_syncing:
+        if self._ranks.is_syncing:
             self._note_changes()
             publish()
             return
@@ -205,11 +143,13 @@ class RankExchange(Exchange):
             ranks.should_print(headlines)
 
     def close(self) -> bool:
-        self._synced_to_the_end = self.is_syncing
+        """Stop syncing. Returns whether this rank has findings that rank 0 never got."""
+        self._synced_to_the_end = self._ranks.is_syncing
         self._ranks.stop_syncing()
         return bool(self._report_unsent_here())
 
     def wait_for_the_reports(self) -> None:
+        """Before this rank raises, give rank 0 time to write."""
         if self._synced_to_the_end:
             self._ranks.let_rank_zero_finish()
 
@@ -217,12 +157,11 @@ class RankExchange(Exchange):
         self._ranks.run_synced(rounds, partial(self._boundary.run, WHOLE, action))
 
     def _offer_terms(self) -> None:
-        options, planner, run = self._live.options, self._planner, self._live.run
+        options, planner, run = self._options, self._planner, self._run
         stops = repr((options.checks, sorted(options.stop_at.items()), [rule.text for rule in options.ignore_rules]))
         every_check = self._is_sharded or options.acts_at_once
-        own = Agreement(
-            run.layout, run.first_step, planner.interval, planner.every, bool(options.checks), stops, every_check
-        )
+        intervals = planner.interval, planner.every
+        own = Agreement(run.layout, run.first_step, *intervals, bool(options.checks), stops, every_check)
         if terms := self._ranks.agree(own):
             planner.set_intervals(terms.log_every_n_steps, terms.check_every_n_steps)
 
@@ -269,7 +208,7 @@ class RankExchange(Exchange):
                 weights.add(name)
             if abs(norm - first_norm) > _SAME_NORM * first_norm:
                 gradients.add(name)
-        masks = (np.array([name in odd for name in self._live.params.names], bool) for odd in (weights, gradients))
+        masks = (np.array([name in odd for name in self._params.names], bool) for odd in (weights, gradients))
         return RankMismatches(*masks) if len(offers) > 1 else None
 
     def _adopt_news(self, messages: list[_Message | None]) -> None:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum, auto
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,38 +16,30 @@ from torch.optim import Optimizer
 
 from ..checks import build_checks, checks_of
 from ..compat import hooks
-from ..distributed.ranks import NotMeasured
+from ..compat.tensors import inside_backward
+from ..distributed.ranks import NotMeasured, Ranks
 from ..errors import INTERNAL_ERROR, WHOLE, Boundary
 from ..findings import STRICT_STOP, Finding, GradWatchError, printable
 from ..ledger.entry import Entry
 from ..ledger.ledger import CheckRunner, Ledger
 from ..ledger.planner import Planner
 from ..nonfinite.capture import FailingSteps
-from ..observe.calls import Calls
 from ..observe.observer import Observer
 from ..observe.run import Run, why_it_cannot_skip
-from ..observe.state import CurrentStep, Feedback, LiveModel, Measurements
+from ..observe.state import Feedback, LiveModel
+from ..observe.steps import StepHooks
 from ..options.schema import Options
 from ..outputs.sink import Sink
 from ..outputs.status import Cost
 from ..record.facts import ORDINARY, SKIPPED, Fact
 from ..record.params import Params
 from ..record.step import MAX_DROPPED, Outcome, RankMismatches, StepRecord
-from .exchange import Exchange, RankExchange
+from .exchange import RankExchange
 from .options import unmatched
 from .publisher import Publisher
 from .stopwatch import CHECKS, MEASURING, OUTPUTS, RANKS, TRACING, Stopwatch
 
 _MEASURING, _LOGGING, _FOLLOWING_UP = "measuring", "logging", "following up a non-finite gradient"
-
-
-class _Life(Enum):
-    """Whether a watcher still works."""
-
-    WATCHING = auto()
-    BROKEN = auto()
-    """The watcher measures nothing more, but still syncs with the other ranks and reports."""
-    FINISHED = auto()
 
 
 class Watcher:
@@ -63,21 +54,20 @@ class Watcher:
         self.planner = Planner(options, run.first_step, run.log_every, fixed=run.shards is not None)
         checks = build_checks(checks_of(options.jobs), params, options.patience_of)
         self.ledger = Ledger(checks, options, params, self.planner)
-        self.measured = Measurements(earlier_steps=-run.first_step)
-        self.live = LiveModel(run, options, params, self.measured.timeline)
-        self.current = CurrentStep(run.first_step)
         feedback = Feedback(self.ledger.finished_with, self.ledger.flagged, self.planner.request, boundary)
-        self.observer = Observer(self.live, self.current, self.measured, feedback)
+        self.live = LiveModel(run, options, params, feedback)
+        self.measured = self.live.measured
+        self.current = self.live.step
+        self.observer = Observer(self.live)
         self.publisher = Publisher(self.live, self.measured, self.ledger, boundary, sinks, self._cost)
         self.before_last_report: Callable[[], None] = lambda: None
         self._checks, self._failing_steps = CheckRunner(self.ledger, boundary), FailingSteps(self.live, self.current)
-        self.exchange = Exchange(self.ledger, boundary)
-        if run.ranks:
-            self.exchange = RankExchange(self.live, self.current, self.planner, self.ledger, boundary)
-        self._on_registration = torch.compiler.disable(partial(boundary.run, WHOLE, self._registered))
-        self._calls: Calls | None = None
+        self.exchange = RankExchange(self.live, run.ranks, self.planner, self.ledger) if run.ranks else None
+        self._listeners: dict[hooks.SharedHook | hooks.CallHook, hooks.Listener] = {}
         self._tracing, self._late = self.observer.tracing, self.observer.late
-        self._life = _Life.WATCHING
+        self.finished = False
+        self._measures = True
+        """A watcher that is broken measures nothing more, but still syncs with the other ranks and reports."""
         self._step = run.first_step
         self._plan = SKIPPED
         self._paused_for_update = self._starts_epoch = self._ends_epoch = False
@@ -87,21 +77,16 @@ class Watcher:
         boundary.on_failure = self._part_failed
         self._stopwatch.switch(None)
 
-    @property
-    def finished(self) -> bool:
-        return self._life is _Life.FINISHED
-
     def attach(self) -> None:
         """Listen for new parameters and submodules, and for calls that the loop does not announce, until `close`."""
+        on_registration = torch.compiler.disable(partial(self._boundary.run, WHOLE, self._registered))
         for hook in hooks.REGISTRATIONS:
-            hook.add(self._on_registration, in_compiled_code=True)
-        self._calls = Calls(self, self.run, self._boundary)
-
-    def objections(self) -> tuple[str, list[str]]:
-        """Say why an option cannot be honoured in this setup, or "", and which patterns match nothing."""
-        reason = why_it_cannot_skip(self.run) if self.options.skip_nonfinite else ""
-        complaints = list(map(printable, unmatched(self.options, self.live.registry.all_names)))
-        return reason and f"skip_nonfinite cannot be used here: {reason}", complaints
+            self._listeners[hook] = on_registration
+            hook.add(on_registration, in_compiled_code=True)
+        self._listen(hooks.SCALING, self._loss_is_scaled)
+        if not self.run.automatic:  # otherwise the Trainer announces these
+            self._listen(hooks.BACKWARD, self._backward_is_called)
+            self._listen(hooks.CLIPPING, self._user_clips)
 
     def begin(
         self, step: int, *, ends_step: bool = True, ends_epoch: bool = False, ends_fit: bool = False, batch: Any = None
@@ -127,14 +112,6 @@ class Watcher:
         if self._plan.audit:
             self._guarded(self.observer.after_backward)
 
-    def user_clips(self, grads: Sequence[Tensor]) -> None:
-        if self._plan.check:
-            self._guarded(self.observer.clipping.user_clips, grads)
-
-    def loss_is_scaled(self, scaler: Any, loss: Tensor) -> None:
-        self.live.scaler = scaler
-        self._guarded(self.observer.losses.is_scaled, loss)
-
     def update_skipped(self, optimizer: Optimizer) -> None:
         """A scaler has left out the update, in a loop that does not announce its updates."""
         if self._plan.check and not self.run.shards:
@@ -146,7 +123,7 @@ class Watcher:
 
     def before_clipping(self, optimizer: Optimizer) -> None:
         """The gradients are complete. Under sharding, all ranks call this before each update."""
-        if self.run.shards:
+        if self.run.shards and self.exchange:
             self.exchange.add_up_shards(partial(self._before_sharded_update, optimizer))
         elif self._plan.check:
             self._guarded(self.observer.before_clipping, optimizer)
@@ -162,16 +139,12 @@ class Watcher:
         if not self.run.shards and (record := self._guarded(self.observer.before_update, optimizer)):
             self._interrupt(record, optimizer)
 
-    def after_update(self, optimizer: Optimizer, *, failed: bool = False) -> None:
+    def after_update(self, optimizer: Optimizer, failed: bool = False) -> None:
         if not self.run.shards:
             self._guarded(self.observer.update_failed if failed else self.observer.after_update, optimizer)
         if self._paused_for_update:
             self._paused_for_update = False
             self.resume_trace()
-
-    def update_failed(self, optimizer: Optimizer) -> None:
-        """An update has raised, and the training has gone on."""
-        self.after_update(optimizer, failed=True)
 
     def update_in_backward(self, optimizer: Optimizer) -> None:
         self.observer.gradients.note_step_in_backward(optimizer)
@@ -185,17 +158,16 @@ class Watcher:
 
     def step_ends(self, *, batch_ends_step: bool = True) -> None:
         """The ranks count a step here. If an epoch ends in mid-step, the watcher's own step stays open."""
-        if self.exchange.step_ends():
-            self.exchange.end_step_together(
-                partial(self.end, syncs=True) if batch_ends_step else self._sync_in_mid_step
-            )
+        if self.exchange and self.exchange.step_ends():
+            action = partial(self.end, syncs=True) if batch_ends_step else self._sync_in_mid_step
+            self.exchange.end_step_together(action)
         elif batch_ends_step:
             with self._boundary.guard(WHOLE):
                 self.end()
 
     def end(self, *, syncs: bool = False) -> None:
         """The last batch of a step is over."""
-        if self._life is _Life.FINISHED:
+        if self.finished:
             return
         plan, tracing = self._plan, self._tracing
         if self._late.waiting or self._late.unusual:
@@ -264,8 +236,10 @@ class Watcher:
                 with suppress(RuntimeError):  # a device that has failed or hangs must not be waited for
                     if all(sent.norms.has_arrived() for sent in self._late.waiting):
                         self._boundary.run(WHOLE, self._catch_up)
-            else:
+            elif self.exchange:
                 self.exchange.end_fit_together(self._conclude)
+            else:
+                self._boundary.run(WHOLE, self._conclude)
         finally:
             self.close(failed=failed)
 
@@ -273,19 +247,42 @@ class Watcher:
         """Take everything off the run, and flush the outputs. This makes no collective, and may be called again."""
         if self.finished:
             return
-        self._life = _Life.FINISHED
+        self.finished = True
+        self._measures = False
         self._stopwatch.switch(OUTPUTS)
-        for hook in hooks.REGISTRATIONS:
-            hook.remove(self._on_registration)
-        if self._calls:
-            self._calls.remove()
-        self._calls = None
+        for hook, listener in self._listeners.items():
+            hook.remove(listener)
         self._boundary.run(_LOGGING, self._complete_the_history)
         self._boundary.run(WHOLE, self.observer.close)
         self._boundary.run("keeping the results", self.before_last_report)
         self._boundary.run(_LOGGING, self._report_for_the_last_time, failed)
         self._boundary.step = partial(int, self._step)
         self._boundary.on_failure = None
+
+    def _listen(self, hook: hooks.CallHook, method: hooks.Listener) -> None:
+        def contained(*args: Any, **kwargs: Any) -> Any:
+            with self._boundary.guard(WHOLE):
+                return None if self.run.detach_if_abandoned() or self.run.is_paused() else method(*args, **kwargs)
+            return None
+
+        self._listeners[hook] = contained
+        hook.add(contained)
+
+    def _backward_is_called(self, roots: Sequence[Any], *args: Any, accumulate_grad: bool = False, **more: Any) -> Any:
+        """`autograd.grad` does not accumulate, and reentrant checkpointing runs a pass inside another."""
+        if not (accumulate_grad and roots and isinstance(roots[0], Tensor)) or inside_backward():
+            return None
+        self.before_backward(roots[0])
+        return partial(self._boundary.run, WHOLE, self.after_backward)
+
+    def _user_clips(self, lists: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> None:
+        if self._plan.check and not (self.run.shards or inside_backward()):
+            self._guarded(self.observer.clipping.user_clips, lists[0])
+
+    def _loss_is_scaled(self, scaler: Any, outputs: Any) -> None:
+        if scaler.is_enabled() and isinstance(outputs, Tensor):
+            self.live.scaler = scaler
+            self._guarded(self.observer.losses.is_scaled, outputs)
 
     def _registered(self, module: Any, name: str, value: Any) -> None:
         """Some module has been given a parameter or a submodule."""
@@ -297,7 +294,8 @@ class Watcher:
             self._interrupt(record, optimizer)
 
     def _sync_in_mid_step(self) -> None:
-        self._measure_together(bool)  # the other ranks may be ending a step, and then expect this round
+        if self.run.shards:
+            self._measure_together(bool)  # the other ranks may be ending a step, and then expect this round
         if fatal := self._sync(None):
             self._stop(fatal)
 
@@ -308,13 +306,13 @@ class Watcher:
             self._tracing.close()
         self._catch_up()
         record = self._guarded(self.observer.last_record)
-        if fatal := self._sync(record) if self.exchange.is_syncing else self._judge_alone(record):
+        if fatal := self._sync(record) if self._is_syncing() else self._judge_alone(record):
             self._stop(fatal, failed=False)
 
     def _catch_up(self, before: float = math.inf) -> None:
         """Judge the steps before this one whose norms were left on their way. After an unusual one, none can wait."""
         late = self._late
-        while self._life is _Life.WATCHING and (late.unusual or (late.waiting and late.waiting[0].step < before)):
+        while self._measures and (late.unusual or (late.waiting and late.waiting[0].step < before)):
             if late.unusual and (record := self._guarded(self.observer.late_record)):
                 if record.nonfinite and record.nonfinite.outcome is Outcome.APPLIED:
                     self._interrupt(record)
@@ -330,10 +328,12 @@ class Watcher:
             else:
                 return
 
+    def _is_syncing(self) -> bool:
+        return self.run.ranks is not None and self.run.ranks.is_syncing
+
     def _cost(self) -> Cost | None:
-        return self._stopwatch.cost(
-            self._step + 1 - self.run.first_step, self._tracing.seconds if self._tracing else 0.0
-        )
+        traced_seconds = self._tracing.seconds if self._tracing else 0.0
+        return self._stopwatch.cost(self._step + 1 - self.run.first_step, traced_seconds)
 
     def _judge(self, record: StepRecord, *, urgent: bool = False) -> None:
         self.publisher.incomplete |= any(Fact.GRADIENTS in setup.facts for setup in record.hidden)
@@ -350,11 +350,11 @@ class Watcher:
         """Returns the findings that stop the run. Ranks that are syncing stop only at a sync."""
         if record:
             self._judge(record)
-        return self.ledger.fatal() if self.ledger.changed and not self.exchange.is_syncing else []
+        return self.ledger.fatal() if self.ledger.changed and not self._is_syncing() else []
 
     def _sync(self, record: StepRecord | None) -> list[Finding]:
-        compares = record and self._plan.compare
-        checksums = self._guarded(self.observer.checksums) if compares else None
+        assert self.exchange
+        checksums = self._guarded(self.observer.checksums) if record and self._plan.compare else None
 
         def judge(mismatch: RankMismatches | None) -> None:
             if record:
@@ -368,19 +368,19 @@ class Watcher:
         was_tracing = self.pause_trace()
         earlier, known = self.ledger.fatal(), len(self.ledger.entries)
         self._judge(record, urgent=True)
-        is_everywhere = self.exchange.is_on_every_rank(record)
+        is_everywhere = self.exchange is not None and self.exchange.is_on_every_rank(record)
         if event := record.nonfinite:
             # The finding on the gradient itself comes after any that it follows from.
             own = next((e for e in reversed(self.ledger.entries[known:]) if e.finding.check != INTERNAL_ERROR), None)
             self._boundary.run(_FOLLOWING_UP, self._failing_steps.follow_up, event, own, is_everywhere)
         self._boundary.run(_LOGGING, self.publisher.history.note, record)
         if event and event.outcome is Outcome.DROPPED and event.skipped >= MAX_DROPPED:
-            if is_everywhere:
+            if self.exchange and is_everywhere:
                 self.exchange.mark_as_shared()
             reason = f"{event.skipped} steps in a row had a non-finite gradient, so skipping cannot help"
             self._stop([entry.finding for entry in self.ledger.open_faults()], reason=reason)
         fatal = self.ledger.fatal()
-        if fatal and self.exchange.stops_at_once(record, optimizer, is_new=fatal != earlier):
+        if fatal and (self.exchange is None or self.exchange.stops_at_once(record, optimizer, is_new=fatal != earlier)):
             self._stop(fatal)
         self._publish(None, log=False, ends_epoch=False)
         if was_tracing:
@@ -389,14 +389,19 @@ class Watcher:
     def _stop(self, fatal: list[Finding], *, failed: bool = True, reason: str = STRICT_STOP) -> NoReturn:
         self._boundary.run(_LOGGING, lambda: self.measured.note_losses(self.measured.losses.read()))
         self.close(failed=failed)
-        self.exchange.wait_for_the_reports()
+        if self.exchange:
+            self.exchange.wait_for_the_reports()
         raise GradWatchError(fatal, reason)
 
     def _publish(self, record: StepRecord | None, *, log: bool, ends_epoch: bool) -> None:
         if record:
             self._boundary.run(_LOGGING, self.publisher.history.note, record)
         with self._boundary.guard(_LOGGING), self._stopwatch.running(OUTPUTS):
-            self.exchange.publish(partial(self.publisher.publish, self._step, log=log, ends_epoch=ends_epoch))
+            publish = partial(self.publisher.publish, self._step, log=log, ends_epoch=ends_epoch)
+            if self.exchange:
+                self.exchange.publish(publish)
+            else:
+                publish()
 
     def _complete_the_history(self) -> None:
         """The run may have ended between two records. A device that has failed or hangs must not be waited for."""
@@ -406,16 +411,18 @@ class Watcher:
             self.measured.note_losses(self.measured.losses.read())
 
     def _report_for_the_last_time(self, failed: bool) -> None:
-        has_unsent = self.exchange.close()
-        self.publisher.incomplete |= self.exchange.a_rank_failed
+        has_unsent = self.exchange is not None and self.exchange.close()
+        self.publisher.incomplete |= self.exchange is not None and self.exchange.a_rank_failed
         self.publisher.finish(self._step, failed=failed, cannot_reach_rank_zero=has_unsent)
 
     def _measure_together(self, event: Callable[..., Any], *args: Any) -> Any:
-        return self.exchange.measure(partial(self._guarded, event, *args))
+        """Take a measurement that the shards of a model must add up."""
+        assert self.run.ranks
+        return self.run.ranks.measure_together(partial(self._guarded, event, *args))
 
     def _guarded(self, event: Callable[..., Any], *args: Any, resumes: bool = True) -> Any:
         """Take a measurement, out of the tracer's sight."""
-        if self._life is not _Life.WATCHING:
+        if not self._measures:
             return None
         tracer, running = self._tracing.tracer if self._tracing else None, False
         result, part = None, self._stopwatch.switch(MEASURING if tracer is None else TRACING)
@@ -442,6 +449,47 @@ class Watcher:
         if finding:
             self.ledger.add(Entry(finding))
         if part in (WHOLE, _MEASURING):  # what has been measured so far may be inconsistent
-            self._life = _Life.FINISHED if self.finished else _Life.BROKEN
+            self._measures = False
             self.observer.close()
         return part != _LOGGING
+
+
+class Driver:
+    """Tells a watcher of a loop's events. It answers the other ranks even if the watcher could not start."""
+
+    def __init__(self, boundary: Boundary) -> None:
+        self.boundary = boundary
+        self.watcher: Watcher | None = None
+        self._ranks: Ranks | None = None
+        self._step_hooks: StepHooks | None = None
+
+    def objections(self) -> tuple[str, list[str]]:
+        """Say why an option cannot be honoured in this setup, or "", and which patterns match nothing."""
+        if (watcher := self.watcher) is None:
+            return "", []
+        reason = why_it_cannot_skip(watcher.run) if watcher.options.skip_nonfinite else ""
+        complaints = list(map(printable, unmatched(watcher.options, watcher.live.registry.all_names)))
+        return reason and f"skip_nonfinite cannot be used here: {reason}", complaints
+
+    def agree(self) -> None:
+        if self.watcher and self.watcher.exchange:
+            self.watcher.exchange.agree()
+        elif self._ranks:
+            self._ranks.opt_out()
+
+    def finish(self, *, failed: bool, cause: BaseException | None = None) -> None:
+        try:
+            if self.watcher:
+                self.watcher.finish(failed=failed, cause=cause)
+        finally:
+            self.detach(failed=failed)
+
+    def detach(self, *, failed: bool = True) -> None:
+        """This makes no collective, and may be called again."""
+        if self._step_hooks:
+            self._step_hooks.remove()
+        self._step_hooks = None
+        if self.watcher:
+            self.watcher.close(failed=failed)
+        if self._ranks:
+            self._ranks.stop_syncing()

@@ -19,7 +19,7 @@ from ..measure.readable import holds_values
 from ..measure.statistics import exact_norms
 from ..measure.transfer import Reading
 from ..record.arrays import Floats
-from .state import LiveModel
+from .state import LiveModel, Part
 
 _LARGEST_KEPT = 1 << 16
 """Elements. Running statistics are far smaller; a copy of a larger buffer on every step would cost too much."""
@@ -48,11 +48,11 @@ class _Buffer:
         return math.isnan(norm) or (math.isinf(norm) and (self.is_statistic or self.was_hit))
 
 
-class Buffers:
+class Buffers(Part):
     """Follows the floating-point buffers. One that is not finite when it is first seen is left alone."""
 
     def __init__(self, live: LiveModel) -> None:
-        self._live = live
+        super().__init__(live)
         self._followed: list[_Buffer] = []
         self._known: set[str] = set()
         self._started: Reading[Floats] | None = None
@@ -60,7 +60,7 @@ class Buffers:
     def audit_starts(self) -> None:
         found = [
             _Buffer(name, weakref.ref(module), key, "running_mean" in buffers_of(module))
-            for path, module in self._live.run.model.named_modules()
+            for path, module in self._run.model.named_modules()
             for key, buffer in buffers_of(module).items()
             if (name := unwrapped(f"{path}.{key}" if path else key)) not in self._known
             and holds_values(buffer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..record.arrays import Mask
 from ..record.facts import Fact
 from ..record.step import IDLE_WINDOW, IdleUnits
 from .optimizers import GradReader
-from .state import CurrentStep, Feedback, LiveModel
+from .state import LiveModel, Part
 
 DEAD_SHARE = 0.6
 """Healthy ReLU layers have up to a quarter of their units idle, and faulty ones two thirds or more."""
@@ -72,34 +72,25 @@ _PAUSE_FACTOR = 4
 _LONGEST_WINDOW = 20 * IDLE_WINDOW
 
 
-@dataclass
-class _Window:
-    """The units of one layer that have had no gradient for some steps in a row."""
-
-    units: Mask
-    seen: IdleUnits
-
-
-class IdleUnitsCollector:
+class IdleUnitsCollector(Part):
     """Follows a layer step by step only while most of its units have stayed idle."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, feedback: Feedback) -> None:
-        self._live = live
-        self._step = step
-        self._feedback = feedback
-        self.open: dict[int, _Window] = {}
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
+        self.open: dict[int, IdleUnits] = {}
+        """The window of each layer that is being followed."""
+        self._idle: dict[int, Mask] = {}
+        """The units that have had no gradient throughout a layer's window."""
         self._finished: dict[int, IdleUnits] = {}
         self._active: set[int] = set()
         self._not_before: dict[int, int] = {}
         self._started: tuple[list[int], Reading[list[Mask]]] | None = None
 
     def readings(self, reader: GradReader) -> Iterable[Reading[Any]]:
-        params = self._live.params
-        fit = (params.ndim > 1) & (params.absent == 0) & ~self._feedback.finished_with(Fact.IDLE_UNITS)
-        slots = filter(self._live.registry.has_units, reader.history.slots[fit[reader.history.slots]].tolist())
-        self._started = self._start(
-            reader, [slot for slot in slots if self._not_before.get(slot, 0) <= self._step.number]
-        )
+        fit = (self._params.ndim > 1) & (self._params.absent == 0) & ~self._feedback.finished_with(Fact.IDLE_UNITS)
+        slots = filter(self._registry.has_units, reader.history.slots[fit[reader.history.slots]].tolist())
+        due = [slot for slot in slots if self._not_before.get(slot, 0) <= self._step.number]
+        self._started = self._start(reader, due)
         return [self._started[1]]
 
     def count(self, reader: GradReader) -> None:
@@ -113,37 +104,34 @@ class IdleUnitsCollector:
                 self._active.add(slot)
             elif share < 1:  # a gradient that is all zero is another check's business
                 self._advance(slot, units, step)
-        self.open = {slot: window for slot, window in self.open.items() if step - window.seen.since <= _LONGEST_WINDOW}
+        self.open = {slot: window for slot, window in self.open.items() if step - window.since <= _LONGEST_WINDOW}
 
     def step_ends(self) -> tuple[dict[int, IdleUnits], frozenset[int]]:
-        """Returns the windows that have become full on this step, and the layers that were seen to be active."""
-        finished, active = self._finished, frozenset(self._active)
+        """Returns the windows that are open or have just become full, and the layers that were seen to be active."""
+        windows, active = self.open | self._finished, frozenset(self._active)
         self._finished = {}
         self._active = set()
-        return finished, active
-
-    def open_windows(self) -> dict[int, IdleUnits]:
-        return {slot: window.seen for slot, window in self.open.items()}
+        return windows, active
 
     def _start(self, reader: GradReader, new: Sequence[int]) -> tuple[list[int], Reading[list[Mask]]]:
-        own, tensors = self._live.params.mask(reader.history.slots), self._live.registry.tensors
+        own, tensors = self._params.mask(reader.history.slots), self._registry.tensors
         found = {slot: getattr(tensors[slot], "grad", None) for slot in (*self.open, *new) if own[slot]}
         grads = {slot: grad for slot, grad in found.items() if grad is not None and _countable(grad)}
         return list(grads), read_idle_rows(list(grads.values()))
 
     def _advance(self, slot: int, units: Mask, step: int) -> None:
-        unseen = IdleUnits(1.0, 0, since=step, from_the_start=bool(self._live.params.steps[slot] <= 1))
-        window = self.open.setdefault(slot, _Window(units, unseen))
-        window.units &= units
-        share, steps = np.count_nonzero(window.units) / len(units), window.seen.steps + 1
-        at_half = share if steps == IDLE_WINDOW // 2 else window.seen.share_at_half
-        window.seen = replace(window.seen, share=share, steps=steps, share_at_half=at_half)
+        self._idle[slot] = units & self._idle[slot] if slot in self.open else units
+        unseen = IdleUnits(1.0, 0, since=step, from_the_start=bool(self._params.steps[slot] <= 1))
+        window = self.open.get(slot, unseen)
+        share, steps = np.count_nonzero(self._idle[slot]) / len(units), window.steps + 1
+        at_half = share if steps == IDLE_WINDOW // 2 else window.share_at_half
+        self.open[slot] = replace(window, share=share, steps=steps, share_at_half=at_half)
         if share < DEAD_SHARE:
             self._active.add(slot)
             del self.open[slot]
             self._not_before[slot] = step + _PAUSE_FACTOR * (steps - 1)
         elif steps >= IDLE_WINDOW:
-            self._finished[slot] = self.open.pop(slot).seen
+            self._finished[slot] = self.open.pop(slot)
             self._not_before[slot] = _PAUSE_FACTOR * step
             self._step.worth_judging = True
 

@@ -20,7 +20,7 @@ from ..record.step import GradEvents, NonFinite, Outcome
 from ..record.suspicion import Need
 from .optimizer_history import mark_dropped
 from .optimizers import UNDERFLOWS, GradReader, Phase
-from .state import CurrentStep, Feedback, LiveModel, Measurements
+from .state import LiveModel, Part
 
 _OVERFLOWS = 1e19
 """Above this, a float32 norm is infinite although the values are not."""
@@ -41,14 +41,11 @@ _NO_WRAPPER = Hidden(
 )
 
 
-class Gradients:
+class Gradients(Part):
     """Keeps the table of parameters up to date with each optimizer's steps."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements, feedback: Feedback) -> None:
-        self._live = live
-        self._step = step
-        self._measured = measured
-        self._feedback = feedback
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self._nonfinite: NonFinite | None = None
         self._stepped_in_backward: set[int] = set()
         self._second_step_seen = self._in_a_graph = False
@@ -56,7 +53,7 @@ class Gradients:
     def account(self, reader: GradReader, *, scaled: bool) -> Floats | NonFinite | None:
         """Returns the norms that the update will use, or the event if it was about to apply a non-finite gradient."""
         history = reader.history
-        params = self._live.params
+        params = self._params
         if history.weights_nonfinite and not reader.total < math.inf:
             history.lose(self._step.number, reader.total)
             return None
@@ -70,7 +67,7 @@ class Gradients:
             self._step.worth_judging |= not params.had_nonfinite_cleaned[cleaned].all()
             params.had_nonfinite_cleaned[cleaned] = True
         requires_grad = np.array([tensor.requires_grad for tensor in reader.tensors], bool)
-        self._live.registry.note_trainable(slots, requires_grad | (used > 0))
+        self._registry.note_trainable(slots, requires_grad | (used > 0))
         came_back, resting = slots[(params.absent[slots] > 0) & (used > 0)], (params.lr_zero_since >= 0).sum()
         reader.note_settings(self._step.number)
         history.add(self._step.number, used, self._step.loss)
@@ -88,7 +85,7 @@ class Gradients:
             if self._live.scaler is not None:
                 self._lose(reader, norms, skipped=True)
         elif not reader.hooked:
-            self._live.params.stepped_unseen[reader.history.slots] = reader.unaudited = True
+            self._params.stepped_unseen[reader.history.slots] = reader.unaudited = True
             reader.history.add(self._step.number, norms, self._step.loss)
 
     def account_late(self, reader: GradReader, loss: Tensor | None) -> NonFinite | None:
@@ -98,59 +95,59 @@ class Gradients:
         if np.isfinite(norms).all():
             history.add(self._step.number, norms, loss)
             return None
-        bad = self._live.params.mask(history.slots[~np.isfinite(norms)])
+        bad = self._params.mask(history.slots[~np.isfinite(norms)])
         is_news = not history.weights_nonfinite
         history.lose(self._step.number, reader.total)
         if not is_news:
             return None
-        if not np.isfinite(exact_norms(list(compress(self._live.registry.readable(), bad)))).all():
+        if not np.isfinite(exact_norms(list(compress(self._registry.readable(), bad)))).all():
             history.weights_nonfinite = True
             return NonFinite(Outcome.APPLIED, bad, history.skipped, is_late=True)
         if self._live.scaler:
             return NonFinite(Outcome.SKIPPED, bad, history.skipped, self._live.scaler.get_scale())
-        self._live.params.had_nonfinite_cleaned[bad] = True
+        self._params.had_nonfinite_cleaned[bad] = True
         return NonFinite(Outcome.CLEANED, bad) if np.isnan(norms).any() else None  # an infinity may be the norm's own
 
     def note_second_step(self, reader: GradReader) -> None:
-        same_gradient = self._live.run.automatic or (reader.total > 0 and reader.total in reader.history.totals)
+        same_gradient = self._run.automatic or (reader.total > 0 and reader.total in reader.history.totals)
         if same_gradient and not self._second_step_seen:
             self._second_step_seen = True
             for wait in (1, 2, 3):
                 self._feedback.request(Need.AUDIT, self._step.number + wait)
 
     def note_step_in_backward(self, optimizer: Optimizer) -> None:
-        self._stepped_in_backward.update(self._live.registry.slots_of(held_by(optimizer)))
+        self._stepped_in_backward.update(self._registry.slots_of(held_by(optimizer)))
 
     def note_graph_capture(self) -> None:
         """A replay updates the weights without a call that could be seen."""
         self._in_a_graph = self._step.worth_judging = True
-        self._live.params.stepped_unseen[:] = True
+        self._params.stepped_unseen[:] = True
 
     def model_grew(self) -> None:
         self._nonfinite = None
 
     def step_ends(self) -> NonFinite | None:
         """Returns the non-finite gradient of this step that was skipped or cleaned, if there was one."""
-        for reader in self._live.optimizers.readers:
+        for reader in self._optimizers.readers:
             reader.due |= self._step.plan.log and reader.history.last_step != self._step.number
         if self._step.audit_is_open:
             self._measured.note_losses(self._measured.losses.read())
         if slots := list(self._stepped_in_backward):
-            self._live.params.stepped_in_backward[slots] = True
+            self._params.stepped_in_backward[slots] = True
         event = self._nonfinite
         self._nonfinite = None
         return event
 
     def without_optimizer(self, events: GradEvents | None) -> Mask:
         """Return the tensors that have a gradient and no optimizer, and note those that wait for a first step."""
-        params = self._live.params
+        params = self._params
         # Where the backward passes were followed, they show which gradients still wait for a first step.
         # DeepSpeed gives out those of its one optimizer only before the step.
-        unstepped = ~params.optimized if events or self._live.source.one_optimizer else params.last_step < 0
+        unstepped = ~params.optimized if events or self._source.one_optimizer else params.last_step < 0
         fed = params.nothing()
         if len(slots := np.flatnonzero(params.exists & params.trainable & unstepped)):
-            tensors: list[Any] = [self._live.registry.tensors[slot] for slot in slots.tolist()]
-            fed[slots] = ~(self._live.source.grad_norms(tensors) <= 0)
+            tensors: list[Any] = [self._registry.tensors[slot] for slot in slots.tolist()]
+            fed[slots] = ~(self._source.grad_norms(tensors) <= 0)
         params.unstepped_since[(events.received if events else fed) & (params.unstepped_since < 0)] = self._step.number
         params.unstepped_since[params.last_step >= 0] = -1
         return fed & ~params.optimized
@@ -159,14 +156,14 @@ class Gradients:
         hidden = [_IN_BACKWARD] if self._stepped_in_backward else []
         if self._in_a_graph:
             hidden.append(_IN_A_GRAPH)
-        if self._live.params.unreadable.any():
+        if self._params.unreadable.any():
             hidden.append(self._unreadable())
-        if self._live.run.lacks_wrapper:
+        if self._run.lacks_wrapper:
             hidden.append(_NO_WRAPPER)
         return hidden
 
     def _unreadable(self) -> Hidden:
-        params, tensors = self._live.params, self._live.registry.tensors
+        params, tensors = self._params, self._registry.tensors
         slots = np.flatnonzero(params.unreadable).tolist()
         kinds = dict.fromkeys(kind_of(tensor) for slot in slots if (tensor := tensors[slot]) is not None)
         names = listing([params.names[slot] for slot in slots])
@@ -175,7 +172,7 @@ class Gradients:
 
     def _lose(self, reader: GradReader, norms: Floats, *, skipped: bool) -> NonFinite | None:
         history = reader.history
-        bad = self._live.params.mask(history.slots[~np.isfinite(norms)])
+        bad = self._params.mask(history.slots[~np.isfinite(norms)])
         history.lose(self._step.number, reader.total)
         self._step.worth_judging = True
         if skipped:

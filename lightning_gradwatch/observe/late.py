@@ -12,7 +12,7 @@ from ..measure.transfer import Reading
 from ..record.step import NonFinite
 from .gradients import Gradients
 from .optimizers import GradReader
-from .state import CurrentStep, LiveModel
+from .state import LiveModel, Part
 
 
 class _Sent(NamedTuple):
@@ -26,11 +26,11 @@ class _Sent(NamedTuple):
     rate: float = math.nan
 
 
-class LateNorms:
+class LateNorms(Part):
     """Whatever must read a gradient again, or act before the update, has the norms received first."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, gradients: Gradients) -> None:
-        self._step = step
+    def __init__(self, live: LiveModel, gradients: Gradients) -> None:
+        super().__init__(live)
         self._gradients = gradients
         self.is_on = live.devices.can_send and live.source.is_local and not live.options.acts_at_once
         self.waiting: deque[_Sent] = deque()

@@ -10,17 +10,15 @@ import numpy as np
 from torch import Tensor
 
 from ..compat.tensors import StoragePin, has_storage, raw_values, storage_address
-from ..distributed.shards import TensorSource
 from ..measure.norms import norms_or_none, read_norms
 from ..measure.readable import measurable
 from ..measure.transfer import Reading
 from ..record.arrays import Floats, Ints, Mask
 from ..record.step import GradEvents
 from ..trace.frames import here
-from .model import ParamRegistry
 from .optimizer_history import mark_dropped
 from .optimizers import GradReader, Phase
-from .state import CurrentStep, LiveModel
+from .state import LiveModel, Part
 
 _MAX_PASSES = 16
 _SAME_NORM = 1e-4
@@ -33,21 +31,21 @@ class Look(NamedTuple):
     norms: Reading[Floats]
 
 
-class GradLifetimes:
+class GradLifetimes(Part):
     """Works on an unbroken run of audited batches, and starts afresh after any other batch."""
 
-    def __init__(self, registry: ParamRegistry, source: TensorSource, just_stepped: Mask) -> None:
-        self._gradient_of = source.own_gradient
-        self._is_local = source.is_local
-        self._registry = registry
-        self.size = len(registry.params)
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
+        self.size = len(live.params)
         self._norms: Floats = np.full(self.size, np.nan)
         self._grads: list[object] = [None] * self.size
         self._passes: list[Mask] = []
         self._latest = np.zeros(self.size, bool)
         """Fed by the last backward pass, and not stepped since."""
-        self._spent = just_stepped
+        self._spent = np.zeros(self.size, bool)
         """A step has used it, and it has not been cleared since."""
+        for reader in live.optimizers.readers:
+            self._spent[reader.history.slots] |= reader.history.last_step == live.step.number - 1 >= 0
         self._fresh = np.zeros(self.size, bool)
         """No step has used it yet."""
         self._lost = np.zeros(self.size, bool)
@@ -81,31 +79,29 @@ class GradLifetimes:
         self.events.discarded[:] |= self._forget(self._norms <= 0)
 
     def look(self) -> Look:
-        tensors = self._registry.tensors[: self.size]
-        grads = [
-            None if tensor is None or not tensor.is_leaf else _readable(self._gradient_of(tensor)) for tensor in tensors
-        ]
+        tensors, gradient_of = self._registry.tensors[: self.size], self._source.own_gradient
+        grads = [None if tensor is None or not tensor.is_leaf else _readable(gradient_of(tensor)) for tensor in tensors]
         # FSDP makes new views of the same gradient, so a shard has no identity beyond being there.
-        identities = [_identity(grad) if self._is_local or grad is None else True for grad in grads]
+        identities = [_identity(grad) if self._source.is_local or grad is None else True for grad in grads]
         return Look(identities, read_norms(grads))
 
-    def after_backward(self, look: Look, optimized: Mask, owner: Ints) -> None:
+    def after_backward(self, look: Look) -> None:
         before, same = self._read(look)
-        touched = (self._norms > 0) & ((self._norms != before) | ~same)
-        empty_backward = not (self._norms >= 0)[(self._norms != before) | ~same].any()
-        self.events = replace(
-            self.events, passes=self.events.passes + 1, empty_backward=self.events.empty_backward or empty_backward
-        )
+        changed = (self._norms != before) | ~same
+        touched = changed & (self._norms > 0)
+        owed = touched & self._params.optimized
+        is_empty = self.events.empty_backward or not (self._norms >= 0)[changed].any()
+        self.events = replace(self.events, passes=self.events.passes + 1, empty_backward=is_empty)
         self._added |= touched
         self._stepped &= ~touched
-        if len(set(owner[touched & optimized].tolist())) == 1:
+        if len(set(self._optimizers.owner[owed].tolist())) == 1:
             self._mixed |= self._foreign & touched
-        self._latest = touched & optimized & np.isfinite(self._norms).all()
+        self._latest = owed & np.isfinite(self._norms).all()
         if np.isfinite(self._norms).all():  # dropping a batch that overflowed is no fault
             self.events.received[:] |= touched
             self._fresh |= touched
             self._lost &= ~touched
-            self._passes = [*self._passes[-_MAX_PASSES:], touched & optimized]
+            self._passes = [*self._passes[-_MAX_PASSES:], owed]
         else:
             self._forget(~np.zeros(self.size, bool))
 
@@ -115,9 +111,8 @@ class GradLifetimes:
         gone[slots] = norms <= 0
         for slot in slots.tolist():
             tensor, known = self._registry.tensors[slot], self._grads[slot]
-            same[slot] = (
-                tensor is not None and known is not None and (known is True or _is_the_same(known, tensor.grad))
-            )
+            if tensor is not None and known is not None:
+                same[slot] = known is True or _is_the_same(known, tensor.grad)
         self._forget(gone)
         unchanged = same.copy()
         unchanged[slots] &= abs(norms - self._norms[slots]) <= _SAME_NORM * abs(norms)
@@ -157,8 +152,7 @@ class GradLifetimes:
         self._lost |= owed
         for state in (*self._passes, self._fresh, self._spent, self._foreign, self._mixed, self._stepped):
             state[gone] = False
-        lost: Mask = owed
-        return lost
+        return owed
 
     def _read(self, look: Look) -> tuple[Floats, Mask]:
         """Update the norms. Returns the earlier ones, and which gradients are still the same object."""
@@ -197,33 +191,29 @@ def _is_the_same(identity: Any, grad: Tensor | None) -> bool:
     return identity[1] is None or identity[1] == storage_address(raw_values(grad))
 
 
-class GradEventsCollector:
+class GradEventsCollector(Part):
     """Tells `GradLifetimes` of the backward passes and updates of each audited step."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
-        self._live = live
-        self._step = step
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self.lifetimes: GradLifetimes | None = None
         """The life cycles are lost, and this is None, after any step that was not audited."""
         self.closure_ended: GradReader | None = None
         """The optimizer whose closure has returned, with no backward pass since."""
         self._in_backward = self._routine = False
-        self._last_pass: tuple[GradLifetimes, Look] | None = None
+        self._last_pass: Look | None = None
         """On a routine logging step, what a backward pass left waits for the next transfer."""
+
+    def forget(self) -> None:
+        self.lifetimes = self._last_pass = None
 
     def is_unused(self, slot: int) -> bool:
         return self.lifetimes is not None and self.lifetimes.is_unused(slot)
 
     def audit_starts(self) -> None:
         self._in_backward = False
-        self._routine = (
-            self._live.run.automatic and self._step.plan.log and not self._step.plan.trace and self.lifetimes is None
-        )
-        if self.lifetimes is None:
-            just_stepped = self._live.params.nothing()
-            for reader in self._live.optimizers.readers:
-                just_stepped[reader.history.slots] |= reader.history.last_step == self._step.number - 1 >= 0
-            self.lifetimes = GradLifetimes(self._live.registry, self._live.source, just_stepped)
+        self._routine = self._run.automatic and self._step.plan.log and not (self._step.plan.trace or self.lifetimes)
+        self.lifetimes = self.lifetimes or GradLifetimes(self._live)
         self.lifetimes.batch_starts()
 
     def before_backward(self) -> None:
@@ -232,19 +222,19 @@ class GradEventsCollector:
         self._enter_last_pass()
         if self.lifetimes and reader and reader.phase is Phase.UPDATING:
             self.lifetimes.closure_runs_again(reader.history.slots)
-        self._in_backward = self.lifetimes is not None and not self._live.optimizers.any_updating()
+        self._in_backward = self.lifetimes is not None and not self._optimizers.any_updating()
         if self._in_backward and self.lifetimes:
             self.lifetimes.before_backward()
 
     def after_backward(self) -> None:
         if self._in_backward and self.lifetimes:
-            self._last_pass = self.lifetimes, self.lifetimes.look()
+            self._last_pass = self.lifetimes.look()
             if not self._routine:
                 self._enter_last_pass()
         self._in_backward = False
 
     def readings(self) -> Iterable[Reading[Any]]:
-        return [self._last_pass[1].norms] if self._last_pass else []
+        return [self._last_pass.norms] if self._last_pass else []
 
     def before_update(self, reader: GradReader, norms: Floats) -> None:
         self._enter_last_pass()
@@ -261,13 +251,11 @@ class GradEventsCollector:
         events = self.lifetimes.next_batch() if self.lifetimes and self._step.audit_is_open else None
         if events:
             masks = [value for value in vars(events).values() if isinstance(value, np.ndarray)]
-            self._live.source.combine(self._live.registry.tensors, masks, ())
-            mark_dropped(self._live.params, events.dropped)
+            self._source.combine(self._registry.tensors, masks, ())
+            mark_dropped(self._params, events.dropped)
         return events
 
     def _enter_last_pass(self) -> None:
-        if self._last_pass:
-            (lifetimes, look) = self._last_pass
-            self._last_pass = None
-            if lifetimes is self.lifetimes:
-                lifetimes.after_backward(look, self._live.params.optimized, self._live.optimizers.owner)
+        if self.lifetimes and self._last_pass:
+            self.lifetimes.after_backward(self._last_pass)
+        self._last_pass = None

@@ -115,7 +115,6 @@ class ParamRegistry:
 
     def refresh(self) -> None:
         params = self.params
-        rows = self._rows
         replaced_at = dict(self.params.replaced_at)
         found: dict[int, tuple[Tensor, nn.Module, str, list[str]]] = {}
         self._modules.clear()
@@ -138,11 +137,11 @@ class ParamRegistry:
                     replaced_at[slot] = self._registered_at[identity]
             self.tensors[slot] = tensor
             self._homes[slot] = (weakref.ref(module), key)
-            rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
+            self._rows[slot] = tuple(names), str(tensor.dtype).removeprefix("torch.")
             self.slots[identity] = slot
             self.slots_of_module.setdefault(id(module), []).append(slot)
         libraries = {self.slots[key]: found for key, found in libraries_of(self.model).items() if key in self.slots}
-        aliases, dtypes = [names for names, _ in rows.values()], [dtype for _, dtype in rows.values()]
+        aliases, dtypes = [names for names, _ in self._rows.values()], [dtype for _, dtype in self._rows.values()]
         params.rename(aliases, dtypes, replaced_at, libraries)
         ready = [tensor if tensor is not None and not is_lazy(tensor) else None for tensor in self.tensors]
         params.unreadable[:] = [self._is_unreadable(slot, tensor) for slot, tensor in enumerate(ready)]
@@ -180,11 +179,10 @@ class ParamRegistry:
             if key in buffers_of(module):
                 if tensor is not buffers_of(module)[key]:
                     self.outdated = True
-            elif tensor is not None and (
-                _parameter(module, key) is not tensor
-                or (self._lazy and not self.params.exists[slot] and not self.params.unreadable[slot])
-            ):
-                self.outdated = True
+            elif tensor is not None:
+                was_lazy = self._lazy and not self.params.exists[slot] and not self.params.unreadable[slot]
+                if was_lazy or _parameter(module, key) is not tensor:
+                    self.outdated = True
 
     def leave_out(self, tensors: Iterable[Tensor]) -> None:
         """Stop reading tensors whose gradients cannot be measured."""

@@ -17,7 +17,7 @@ from ..record.suspicion import Need
 from ..record.trace import Op, Operand, Trace
 from ..trace.frames import calls_at
 from .optimizers import GradReader
-from .state import CurrentStep, Feedback, LiveModel
+from .state import LiveModel, Part
 
 is_training = attrgetter("training")
 _MAX_SENTINELS = 6
@@ -28,19 +28,17 @@ _REPEATED_PASSES = 3
 _RATES = ("p", "dropout", "attention_dropout", "drop_prob")
 
 
-class Modes:
+class Modes(Part):
     """An ordinary step reads the flag of a few modules, and a change brings an audit, which reads them all."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, feedback: Feedback) -> None:
-        self._live = live
-        self._step = step
-        self._feedback = feedback
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self._parts: dict[str, EvalPart] | None = None
         self._switches = 0
         self.model_changed()
 
     def model_changed(self) -> None:
-        model = self._live.run.model
+        model = self._run.model
         sensitive = [module for module in model.modules() if _depends_on_mode(module)]
         self._sensitive = weakref.WeakValueDictionary(enumerate(sensitive))
         self._sampled = list(map(weakref.ref, [model, *sensitive[:: max(1, len(sensitive) // _MAX_SENTINELS)]]))
@@ -58,9 +56,9 @@ class Modes:
 
     def before_update(self, reader: GradReader, norms: Floats) -> None:
         self._parts = self._parts or {}
-        if not all(map(is_training, (self._live.run.model, *self._sensitive.values()))):
+        if not all(map(is_training, (self._run.model, *self._sensitive.values()))):
             trained = set(reader.history.slots[norms > 0].tolist())
-            self._parts.update((part.name, part) for part in self._in_eval_mode("", self._live.run.model, trained))
+            self._parts.update((part.name, part) for part in self._in_eval_mode("", self._run.model, trained))
 
     def step_ends(self) -> tuple[EvalPart, ...] | None:
         parts = self._parts
@@ -70,9 +68,8 @@ class Modes:
     def in_train_mode(self, trace: Trace) -> tuple[TrainModeCall, ...]:
         """Return the operations of a validation batch that behaved as in training."""
         # Dropout layers that are switched on one by one, under a model in eval mode, are on for a reason.
-        by_hand = not self._live.run.model.training and any(
-            m.training and "Dropout" in type(m).__name__ for m in self._sensitive.values()
-        )
+        dropouts = (module for module in self._sensitive.values() if "Dropout" in type(module).__name__)
+        by_hand = not self._run.model.training and any(map(is_training, dropouts))
         sampling = by_hand or min(trace.called.values(), default=0) >= _REPEATED_PASSES
         return tuple(dict.fromkeys(filter(None, (_in_train_mode(op, sampling) for op in trace.ops))))
 
@@ -82,7 +79,7 @@ class Modes:
             for name, child in module.named_children():
                 yield from self._in_eval_mode(f"{path}.{name}" if path else name, child, trained)
             return
-        slots = trained.intersection(self._live.registry.slots_of(module.parameters()))
+        slots = trained.intersection(self._registry.slots_of(module.parameters()))
         if slots and "running_mean" not in buffers_of(module):
             affected = dict.fromkeys(type(part).__name__ for part in module.modules() if _depends_on_mode(part))
             yield EvalPart(unwrapped(path), tuple(sorted(slots)), tuple(affected))

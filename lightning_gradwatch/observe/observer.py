@@ -25,21 +25,20 @@ from ..record.suspicion import Need
 from ..trace.graph import leaves, outline
 from . import ddp
 from .buffers import Buffers
-from .clipping import Clipping
 from .dead_units import IdleUnitsCollector
 from .gradients import Gradients
 from .late import LateNorms
 from .lifetimes import GradEventsCollector
-from .losses import StepLosses
 from .modes import Modes
 from .optimizers import GradReader, Phase
 from .resume import Resume
 from .samples import Sampler, ValidationCollector
 from .schedulers import SchedulerSearch
-from .state import CurrentStep, Feedback, LiveModel, Measurements
+from .state import LiveModel, Part
 from .statistics import StatsCollector
 from .structure import Structure
 from .tracing import Tracing
+from .unannounced import Clipping, StepLosses
 from .unregistered import UnregisteredSearch, hidden_in
 from .weights import WeightChangesCollector
 
@@ -48,46 +47,38 @@ _MAX_OUTLINES, _OUTLINE_INTERVAL = 8, 3
 """How many shapes of the loss earn a trace, and the steps between two looks at its shape."""
 
 
-class Observer:
+class Observer(Part):
     """An ordinary step runs through this class and one `GradReader`. Anything more goes to one of its parts.
 
     A part is None if no check wants its fact or the setup hides it. A method that returns a record before the step has
     ended wants it judged at once, before the training goes on.
     """
 
-    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements, feedback: Feedback) -> None:
-        self._live = live
-        self._step = step
-        self._measured = measured
-        self._feedback = feedback
-        self._is_local = live.source.is_local
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self.facts = facts = live.options.facts - live.source.unseen
-        self.gradients = Gradients(live, step, measured, feedback)
-        self.late = LateNorms(live, step, self.gradients)
+        self.gradients = Gradients(live)
+        self.late = LateNorms(live, self.gradients)
         live.optimizers.before_refresh = self.late.receive
-        self.losses = StepLosses(live, step, measured)
-        self.clipping = Clipping(live, step, self._measure, self._follow_structure)
-        self._stats = StatsCollector(live, step, measured) if Fact.STATISTICS in facts else None
-        self._events = GradEventsCollector(live, step) if Fact.GRAD_EVENTS in facts else None
-        self._weights = WeightChangesCollector(live, step, measured, feedback) if Fact.WEIGHT_CHANGES in facts else None
+        self.losses = StepLosses(live)
+        self.clipping = Clipping(live, self._measure, self._follow_structure)
+        self._stats = StatsCollector(live) if Fact.STATISTICS in facts else None
+        self._events = GradEventsCollector(live) if Fact.GRAD_EVENTS in facts else None
+        self._weights = WeightChangesCollector(live) if Fact.WEIGHT_CHANGES in facts else None
         self._writes = self._weights if Fact.OUTSIDE_WRITES in facts else None
-        self._units = IdleUnitsCollector(live, step, feedback) if Fact.IDLE_UNITS in facts else None
-        self._search = UnregisteredSearch(live, step) if Fact.UNREGISTERED in facts else None
-        self._modes = Modes(live, step, feedback) if Fact.MODES in facts else None
-        self.resume = Resume(live, step) if Fact.RESUME in facts else None
-        self.tracing: Tracing | None = None
-        if Fact.TRACE in live.options.facts:
-            self.tracing = Tracing(live, step, feedback, self._events, self._search)
-        self._sampler = Sampler(live, feedback, self.tracing) if self.tracing else None
-        self.validation = (
-            ValidationCollector(live, step, self._sampler, self._modes) if Fact.VALIDATION in facts else None
-        )
+        self._units = IdleUnitsCollector(live) if Fact.IDLE_UNITS in facts else None
+        self._search = UnregisteredSearch(live) if Fact.UNREGISTERED in facts else None
+        self._modes = Modes(live) if Fact.MODES in facts else None
+        self.resume = Resume(live) if Fact.RESUME in facts else None
+        self.tracing = Tracing(live, self._events, self._search) if Fact.TRACE in live.options.facts else None
+        self._sampler = Sampler(live, self.tracing) if self.tracing else None
+        self.validation = ValidationCollector(live, self._sampler, self._modes) if Fact.VALIDATION in facts else None
         self._buffers = Buffers(live) if Fact.BUFFERS in facts else None
-        if self._is_local:
+        if self._source.is_local:
             for _, value, _ in hidden_in(live.run.model):
                 if isinstance(value, Optimizer):
                     live.optimizers.find(value)
-        self._structure = Structure(live, feedback.request)
+        self._structure = Structure(live)
         self._outlines: set[tuple[type, ...]] = set()
         self._schedule: Schedule | None = None
         self._read_schedule = live.run.schedule or SchedulerSearch(live.optimizers).schedule
@@ -109,15 +100,17 @@ class Observer:
     def before_backward(self, loss: Tensor) -> StepRecord | None:
         self.clipping.forget()
         self.losses.before_backward(loss)
-        if self.tracing and (
-            self._step.number % _OUTLINE_INTERVAL == 0
-            or self._step.plan.trace
-            or self._live.options.check_every_n_steps > 1
-        ):
+        is_due = self._step.number % _OUTLINE_INTERVAL == 0 or self._step.plan.trace
+        if self.tracing and (is_due or self._options.check_every_n_steps > 1):
             self._follow_the_loss(loss)
         if self._step.audit_is_open:
             self._stop_sampling()
-            self._saw_losses([loss])
+            # A tracer walks the graph anyway, and hands over its leaves.
+            tracer = self.tracing.tracer if self.tracing else None
+            if self._search and self._step.plan.trace and (tracer is None or tracer.met_compiled_code):
+                self._search.consider(leaves([loss]))
+            if self.resume and tracer:
+                self.resume.note_what_is_read(tracer)
             if self._events:
                 self._events.before_backward()
         if loss.requires_grad:
@@ -133,8 +126,8 @@ class Observer:
 
     def before_clipping(self, optimizer: Optimizer) -> None:
         """The gradients are complete. The module's own hook and the Trainer's clipping may still change them."""
-        reader = self._live.optimizers.by_id.get(id(optimizer))
-        if reader is None or self._step.plan.audit or self._live.registry.outdated:
+        reader = self._optimizers.by_id.get(id(optimizer))
+        if reader is None or self._step.plan.audit or self._registry.outdated:
             reader = self._reader(optimizer)
         # A fused optimizer unscales inside its step, and only then knows the scale.
         late = self._live.scaler is not None and unscales_in_its_step(optimizer)
@@ -147,10 +140,10 @@ class Observer:
         if inside_backward():
             self.gradients.note_step_in_backward(optimizer)
             return None
-        reader = self._live.optimizers.by_id.get(id(optimizer))
+        reader = self._optimizers.by_id.get(id(optimizer))
         if reader is None or reader.phase is Phase.WAITING:  # the step was not announced
             reader = self._reader(optimizer)
-        if not self._live.run.automatic:
+        if not self._run.automatic:
             self.losses.update_starts(is_ours=reader is not None)
         if reader is None:
             return None
@@ -192,21 +185,21 @@ class Observer:
 
     def before_sharded_update(self, optimizer: Optimizer) -> StepRecord | None:
         """Stands for `before_clipping` and `before_update`, as torch's hooks may never fire."""
-        scaler = self._live.scaler
-        if not (self._step.plan.shared and self._live.source.gradients_are_complete()):
+        scaler, shards = self._live.scaler, self._run.shards
+        if not (shards and self._step.plan.shared and shards.at_step()):
             return None
         self._end_sharded_updates()
         self.losses.update_starts()
         if (reader := self._reader(optimizer)) is None:
             return None
-        scale = scaler.get_scale() if scaler and unscales_in_its_step(optimizer) else self._live.source.loss_scale()
+        scale = scaler.get_scale() if scaler and unscales_in_its_step(optimizer) else shards.loss_scale()
         self._measure(reader, scale or 1.0)
         self._note_master_weights(reader, optimizer)
         reader.phase = Phase.UPDATING
         return self._look_closely(reader, scaled=bool(scale or scaler))
 
     def after_update(self, optimizer: Optimizer) -> None:
-        reader = self._live.optimizers.by_id.get(id(optimizer)) or self._live.optimizers.known(optimizer)
+        reader = self._optimizers.by_id.get(id(optimizer)) or self._optimizers.known(optimizer)
         if reader is None or reader.phase is not Phase.UPDATING:
             return
         reader.phase = Phase.WAITING
@@ -226,7 +219,7 @@ class Observer:
 
     def update_failed(self, optimizer: Optimizer) -> None:
         """The weights may be half updated, and the gradients may be used again, so neither says anything."""
-        if reader := self._live.optimizers.known(optimizer):
+        if reader := self._optimizers.known(optimizer):
             reader.phase = Phase.WAITING
             reader.versions = None
             reader.audited = False
@@ -237,12 +230,12 @@ class Observer:
 
     def step_ends(self) -> StepRecord | None:
         """The last batch of a step is over. Returns None if nothing about it is worth judging."""
-        registry = self._live.registry
-        if not self._live.run.automatic:
+        registry = self._registry
+        if not self._run.automatic:
             self.losses.step_ends()
-        if not self._is_local:
+        if not self._source.is_local:
             self._end_sharded_updates()
-        for reader in self._live.optimizers.readers:
+        for reader in self._optimizers.readers:
             if reader.phase is Phase.MEASURED:
                 self.late.receive()
                 self.gradients.account_for_missed_step(reader)
@@ -251,7 +244,7 @@ class Observer:
         if self._modes:
             self._modes.look_for_a_switch()
         if self._live.skipper and self._buffers:
-            stepped = [r for r in self._live.optimizers.readers if r.history.last_step == self._step.number]
+            stepped = [r for r in self._optimizers.readers if r.history.last_step == self._step.number]
             was_lost = not stepped or not all(0 < reader.total < math.inf for reader in stepped)
             self._buffers.keep_or_restore(step_was_lost=was_lost)
         self._step.loss = None
@@ -268,11 +261,11 @@ class Observer:
         step = min(self.late.unusual)
         event = self.late.unusual.pop(step)
         if event and event.outcome is Outcome.APPLIED:
-            batches, hint = self._live.run.batches, self.tracing.ways_to_the_line() if self.tracing else ""
+            batches, hint = self._run.batches, self.tracing.ways_to_the_line() if self.tracing else ""
             facts = self._feedback.boundary.run(_EXPLAINING, batches.facts, step) if batches else None
             event = replace(event, batch=facts, untraced_because=hint)
         record = replace(self._record(), step=step, batches=self._measured.watched_steps(step), nonfinite=event)
-        for reader in self._live.optimizers.readers:
+        for reader in self._optimizers.readers:
             reader.history.spike = None
         return record
 
@@ -300,31 +293,31 @@ class Observer:
 
     def _record(self) -> StepRecord:
         """Make a record of what holds at any time, also in the middle of a step and after the last."""
-        live, tracing = self._live, self.tracing
+        tracing = self.tracing
         if self._stats:
             self._stats.store()  # a non-finite gradient does not get as far as the update
-        hidden = [live.source.hidden(), *(tracing.hidden() if tracing else ()), *self.gradients.hidden()]
+        hidden = [self._source.hidden(), *(tracing.hidden() if tracing else ()), *self.gradients.hidden()]
         return StepRecord(
             step=self._step.number,
-            params=live.params.copy(),
-            optimizers=tuple(reader.history.summary() for reader in live.optimizers.readers),
+            params=self._params.copy(),
+            optimizers=tuple(reader.history.summary() for reader in self._optimizers.readers),
             loss=self._measured.loss,
             batches=self._measured.watched_steps(self._step.number),
-            automatic=live.run.automatic,
-            clip_value=live.run.clip_value,
-            clips=bool(live.run.clip_value) or self.clipping.seen,
+            automatic=self._run.automatic,
+            clip_value=self._run.clip_value,
+            clips=bool(self._run.clip_value) or self.clipping.seen,
             hidden=tuple(filter(None, hidden)),
             untraceable=tracing.obstacle if tracing else "",
             inputs=tracing.inputs if tracing else None,
-            idle_units=self._units.open_windows() if self._units else {},
+            idle_units=dict(self._units.open) if self._units else {},
             terms=tracing.terms if tracing else None,
         )
 
     def _conclude(self) -> StepRecord:
         """Make the record of a step that is over."""
-        live, audited = self._live, self._step.audit_is_open
+        audited = self._step.audit_is_open
         self.late.receive()
-        for reader in live.optimizers.readers:
+        for reader in self._optimizers.readers:
             reader.history.fold()
         trace = self.tracing.step_ends() if self.tracing else None
         nonfinite = self.gradients.step_ends()
@@ -338,33 +331,32 @@ class Observer:
         if audited and Fact.UNUSED_GRADIENTS in self.facts:
             with suppress(NotMeasured):
                 loose_gradient = self.gradients.without_optimizer(events)
-        full_windows, active_layers = self._units.step_ends() if self._units else ({}, frozenset[int]())
-        record = self._record()
+        idle_units, active_layers = self._units.step_ends() if self._units else ({}, frozenset[int]())
         record = replace(
-            record,
+            self._record(),
             audited=audited,
             trace=trace,
             nonfinite=nonfinite,
             sampled=self._sampler.take(trace) if self._sampler else None,
             validation=self.validation.take() if self.validation else None,
             spoiled_buffers=self._buffers.spoiled() if self._buffers and (audited or nonfinite) else None,
-            listed_twice=tuple(slot for reader in live.optimizers.readers for slot in reader.repeated),
+            listed_twice=tuple(slot for reader in self._optimizers.readers for slot in reader.repeated),
             events=events,
             changes=changes,
             weights=self._weights.fingerprints() if self._weights else None,
             touched=self._weights.take_touched() if self._weights else None,
             loose_gradient=loose_gradient,
-            idle_units={**record.idle_units, **full_windows},
+            idle_units=idle_units,
             active_layers=active_layers,
             unregistered=self._search.step_ends() if self._search else None,
             fatal_unused=self._lacking_gradients(),
-            unreduced=ddp.unreduced(live) if Fact.RANK_DIFFERENCES in self.facts else None,
+            unreduced=ddp.unreduced(self._live) if Fact.RANK_DIFFERENCES in self.facts else None,
             schedule=self._schedule if audited else None,
             eval_parts=self._modes.step_ends() if self._modes else None,
             resume=self.resume.step_ends() if self.resume else None,
         )
         self._step.clear()
-        for reader in live.optimizers.readers:
+        for reader in self._optimizers.readers:
             reader.history.spike = None
         return record
 
@@ -383,15 +375,6 @@ class Observer:
         if self._sampler:
             self._sampler.stop()
 
-    def _saw_losses(self, losses: list[Tensor]) -> None:
-        """A backward pass is about to start from these tensors."""
-        tracer = self.tracing.tracer if self.tracing else None
-        # A tracer walks the graph anyway, and hands over its leaves.
-        if self._search and self._step.plan.trace and (tracer is None or tracer.met_compiled_code):
-            self._search.consider(leaves(losses))
-        if self.resume and tracer:
-            self.resume.note_what_is_read(tracer)
-
     def _measure(self, reader: GradReader, scale: float | Tensor) -> None:
         if self.late.is_on:
             if not (self._units and self._units.open) and self.late.send(reader, scale):
@@ -402,23 +385,18 @@ class Observer:
             self._stats.measured(reader)
 
     def _measure_unannounced(self, reader: GradReader, scale: float | Tensor) -> None:
-        if self.clipping.has_measured:
+        if self.clipping.readers:
             self.late.receive()
         if not self.clipping.hand_over(reader, scale):
             self._measure(reader, scale)
 
     def _note_master_weights(self, reader: GradReader, optimizer: Optimizer) -> None:
         """A 16-bit weight moves only now and then if its optimizer updates a float32 copy."""
-        params = self._live.params
         for slot, tensor in zip(reader.history.slots.tolist(), reader.tensors, strict=True):
-            if params.dtypes[slot] in NARROW_DTYPES and self._step.plan.audit:
-                state = [
-                    value
-                    for value in getattr(optimizer, "state", {}).get(tensor, {}).values()
-                    if isinstance(value, Tensor)
-                ]
-                is_wider = (value.dtype is torch.float32 and value.shape == tensor.shape for value in state)
-                params.has_master[slot] = self._live.source.one_optimizer or any(is_wider)
+            if self._params.dtypes[slot] in NARROW_DTYPES and self._step.plan.audit:
+                state = getattr(optimizer, "state", {}).get(tensor, {}).values()
+                shapes = [value.shape for value in state if isinstance(value, Tensor) and value.dtype is torch.float32]
+                self._params.has_master[slot] = self._source.one_optimizer or tensor.shape in shapes
 
     def _look_closely(self, reader: GradReader, *, scaled: bool) -> StepRecord | None:
         reader.audited = self._step.plan.audit or reader.due
@@ -436,13 +414,7 @@ class Observer:
         return None
 
     def _before_audited_update(self, reader: GradReader, norms: Floats) -> None:
-        parts = (
-            self._stats,
-            self._events,
-            self._weights,
-            self._sampler,
-            self._buffers if self._step.audit_is_open else None,
-        )
+        parts = self._stats, self._events, self._weights, self._sampler, self._step.audit_is_open and self._buffers
         readings = [reading for part in parts if part for reading in part.readings()]
         fetch([*readings, *(self._units.readings(reader) if self._units else ())])  # all share one transfer
         if self.tracing:
@@ -452,7 +424,7 @@ class Observer:
         if self._events:
             self._events.before_update(reader, norms)
         if self._weights:
-            self._weights.before_update(reader)
+            self._weights.audit.before_step(reader.history.slots)
         if self._units:
             self._units.count(reader)
         if self._modes:
@@ -469,17 +441,17 @@ class Observer:
             event = self._feedback.boundary.run(_EXPLAINING, self.tracing.explained, event) or event
         elif self.tracing:
             event = replace(event, untraced_because=self.tracing.obstacle)
-        if batches := self._live.run.batches:
+        if batches := self._run.batches:
             event = replace(event, batch=self._feedback.boundary.run(_EXPLAINING, batches.facts))
         return replace(self._record(), nonfinite=event)
 
     def _reader(self, optimizer: Optimizer) -> GradReader | None:
-        if self._live.registry.outdated or self._step.plan.audit:
+        if self._registry.outdated or self._step.plan.audit:
             self._follow_structure()
-        if (reader := self._live.optimizers.known(optimizer)) is None:
+        if (reader := self._optimizers.known(optimizer)) is None:
             if self._step.plan.trace and self._search:
                 self._search.optimized |= ids_held_by(optimizer)
-            if reader := self._live.optimizers.find(optimizer):
+            if reader := self._optimizers.find(optimizer):
                 self._structure.reset()
         return reader
 
@@ -490,10 +462,10 @@ class Observer:
                 self._feedback.request(Need.TRACE, self._step.number + 1)
 
     def _follow_structure(self) -> None:
-        size, step = len(self._live.params), self._step
-        if self._live.optimizers.any_updating() or not self._structure.follow(step.number, closely=step.plan.audit):
+        size, step = len(self._params), self._step
+        if self._optimizers.any_updating() or not self._structure.follow(step.number, closely=step.plan.audit):
             return
-        if grew := len(self._live.params) != size:
+        if grew := len(self._params) != size:
             self.gradients.model_grew()
             self._forget_gradients()
         if self._weights:
@@ -504,9 +476,9 @@ class Observer:
             self._modes.model_changed()
 
     def _end_sharded_updates(self) -> None:
-        for reader in self._live.optimizers.readers:
+        for reader in self._optimizers.readers:
             self.after_update(reader.optimizer)
 
     def _forget_gradients(self) -> None:
         if self._events:
-            self._events.lifetimes = None
+            self._events.forget()

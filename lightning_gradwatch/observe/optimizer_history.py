@@ -131,10 +131,8 @@ class OptimizerHistory:
         params.first[slots] = np.where(np.isnan(earlier), levels, params.first[slots])
 
         if len(slots) < len(self.slots):
-            states = np.where(
-                trainable, np.where(self._pattern == 0, GradState.ZERO, GradState.NONE), GradState.UNTRAINED
-            )
-            self._sizes.mark(steps, self.slots[~fed], states[~fed])
+            absences = np.where(self._pattern == 0, GradState.ZERO, GradState.NONE)
+            self._sizes.mark(steps, self.slots[~fed], np.where(trainable, absences, GradState.UNTRAINED)[~fed])
 
         slots = self.slots[~fed & trainable]
         self.alarm_at = math.inf

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from ..compat.modules import held_by
 from ..compat.tensors import NO_VERSION, version_of
-from ..distributed.shards import GroupsOnly, TensorSource
+from ..distributed.shards import TensorSource
 from ..measure.norms import are_plain, norms_or_none, plain_norms, read_norms
 from ..measure.readable import measurable
 from ..measure.statistics import exact_norms
@@ -30,6 +30,16 @@ from .optimizer_history import OptimizerHistory
 grad_of = attrgetter("grad")
 UNDERFLOWS = 1e-18
 """Below this, a float32 norm can be zero although the values are not."""
+_COUPLE_THEIR_DECAY = ("SGD", "ASGD", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+
+
+class GroupsOnly:
+    """Stands for an optimizer that the user may drop, without keeping its moments alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.kind = type(optimizer)
+        self.param_groups = optimizer.param_groups
+        self.defaults = getattr(optimizer, "defaults", {})
 
 
 class Phase(Enum):
@@ -51,10 +61,6 @@ class GradReader:
     ) -> None:
         self.optimizer = optimizer
         self.history = OptimizerHistory(registry.params, sizes, key, type(optimizer).__name__)
-        self.phase = Phase.WAITING
-        self.tensors: list[Tensor] = []
-        self.repeated: list[int] = []
-        """The parameters that the optimizer lists more than once."""
         self.norms: list[float] = []
         """The latest norms of the gradients that are not None."""
         self.total = 0.0
@@ -69,7 +75,6 @@ class GradReader:
         """An audited batch has passed without a step of this optimizer, so its next step is audited."""
         self.hooked = False
         """The optimizer's step is known to fire torch's hooks."""
-        self.versions: list[int] | None = None
         self._registry = registry
         self._source = source
         self._present: list[bool] = []
@@ -80,7 +85,7 @@ class GradReader:
         self.rebuild()
 
     def held(self) -> list[Tensor]:
-        return [param for group in self._source.groups(self.optimizer) for param in group.params]
+        return [param for group in self._source.groups(self.optimizer) for param in group["params"]]
 
     def holds_the_same(self) -> bool:
         return list(map(id, self.held())) == self._held
@@ -91,20 +96,21 @@ class GradReader:
         held = self.held()
         listed = registry.slots_of(held)
         slots = [slot for slot in dict.fromkeys(listed) if registry.params.exists[slot]]
-        self.repeated = np.flatnonzero(np.bincount(listed) > 1).tolist() if listed else []
+        self.repeated: list[int] = np.flatnonzero(np.bincount(listed) > 1).tolist() if listed else []
+        """The parameters that the optimizer lists more than once."""
         self.tensors = [tensor for slot in slots if (tensor := registry.tensors[slot]) is not None]
         history.slots = np.array(slots, np.int64)
         followed = set(map(id, self.tensors))
         history.holds_others = any(id(param) not in followed and param.requires_grad for param in held)
         self._held = list(map(id, held))
-        self._groups = [np.array(registry.slots_of(g.params), np.int64) for g in self._source.groups(self.optimizer)]
+        self._groups = [np.array(registry.slots_of(g["params"]), np.int64) for g in self._source.groups(self.optimizer)]
         self._edited: Mask = np.zeros(len(slots), bool)
         """The gradients that the module's own hooks changed last time, between None, zero and non-zero."""
         self._versioned = [NO_VERSION if tensor.is_inference() else tensor for tensor in self.tensors]
         self._kinds: list[type] = []
         self._rates: list[Any] = []
         self.phase = Phase.WAITING
-        self.versions = None
+        self.versions: list[int] | None = None
         self._settled = False
 
     def unsettle(self) -> None:
@@ -196,15 +202,17 @@ class GradReader:
 
     def note_settings(self, step: int) -> None:
         params, rates = self.history.params, []
+        kind = self.optimizer.kind if isinstance(self.optimizer, GroupsOnly) else type(self.optimizer)
+        coupled = kind.__module__.startswith("torch.") and kind.__name__ in _COUPLE_THEIR_DECAY
         for group, slots in zip(self._source.groups(self.optimizer), self._groups, strict=False):
-            params.lr[slots] = rate = _number(group.lr)
+            params.lr[slots] = rate = _number(group.get("lr"))
             rates.append(rate)
             params.highest_lr[slots] = np.fmax(params.highest_lr[slots], rate)
-            params.scheduled[slots] = group.scheduled
-            params.eps[slots] = _number(group.eps)
-            params.weight_decay[slots] = decay if math.isfinite(decay := _number(group.weight_decay)) else 0.0
-            params.decay_is_coupled[slots] = group.decay_is_coupled
-            params.base_lr[slots] = _number(group.base_lr)
+            params.scheduled[slots] = "initial_lr" in group
+            params.eps[slots] = _number(group.get("eps"))
+            params.weight_decay[slots] = decay if math.isfinite(decay := _number(group.get("weight_decay"))) else 0.0
+            params.decay_is_coupled[slots] = coupled and not group.get("decoupled_weight_decay")
+            params.base_lr[slots] = _number(group.get("initial_lr"))
             since = params.lr_zero_since[slots]
             params.lr_zero_since[slots] = np.where(since < 0, params.steps[slots], since) if rate == 0 else -1
         self.history.rate = max(rates, default=math.nan)
@@ -314,9 +322,8 @@ class OptimizerRegistry:
         held = list(map(id, held_by(optimizer)))
         if not any(key in self._registry.slots for key in held):
             return None
-        reader = next(
-            (r for r in self.readers if list(map(id, r.held())) == held and r.phase is not Phase.UPDATING), None
-        )
+        resting = (r for r in self.readers if r.phase is not Phase.UPDATING)
+        reader = next((r for r in resting if list(map(id, r.held())) == held), None)
         if reader is None or any(reader.optimizer is known for known in self._known):
             reader = self._new_reader(optimizer)
             undeclared = [r for r in self.readers if not any(r.optimizer is known for known in self._known)]

@@ -14,7 +14,7 @@ from ..measure.fingerprints import Signature, are_alike, signatures
 from ..measure.readable import is_ordinary
 from ..record.setup import ResumeMismatches
 from ..trace.tracer import Tracer
-from .state import CurrentStep, LiveModel
+from .state import LiveModel, Part
 
 _SAME_RATE, _NEAR_RATE, _JUMP = 0.01, 0.1, 2.0
 _STEPS_FOLLOWED = 3
@@ -42,13 +42,12 @@ def digest(checkpoint: Mapping[str, Any]) -> Loaded:
     return Loaded(signatures(tensors), optimizers, positions)
 
 
-class Resume:
+class Resume(Part):
     """A tensor that no checkpoint holds counts only if the step reads it and it has not changed since the start."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
-        self._live = live
-        self._step = step
-        self._constants = signatures(self._tensors(saved=False)) if self._live.run.schedule else {}
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
+        self._constants = signatures(self._tensors(saved=False)) if self._run.schedule else {}
         self._read: set[str] | None = None
         self._kept: dict[str, Any] = {}
         self._loaded: Loaded | None = None
@@ -57,10 +56,10 @@ class Resume:
 
     def signatures(self) -> dict[str, Any]:
         """Return what the checkpoint keeps for the comparison."""
-        now, buffers = signatures(self._tensors(saved=False)), dict(self._live.run.model.named_buffers())
+        now, buffers = signatures(self._tensors(saved=False)), dict(self._run.model.named_buffers())
         read = set(map(unwrapped, buffers)) if self._read is None else self._read
         constant = {name: now[name] for name in read & now.keys() if now[name] == self._constants.get(name)}
-        opening = [rate for reader in self._live.optimizers.readers for rate in reader.history.opening_rates]
+        opening = [rate for reader in self._optimizers.readers for rate in reader.history.opening_rates]
         tensors = signatures(self._tensors(saved=True)) | constant
         return {"tensors": tensors, "opening_rates": self._kept.get("opening_rates", list(map(float, opening)))}
 
@@ -78,14 +77,14 @@ class Resume:
         odd = [name for name in now if name in kept and not are_alike(now[name], kept[name])]
         saved = [name for name in odd if name in loaded.tensors and not are_alike(now[name], loaded.tensors[name])]
         unsaved = [name for name in odd if name not in loaded.tensors]
-        if not self._live.source.is_local:  # the strategy loads the shards itself, and another world size cuts others
+        if not self._source.is_local:  # the strategy loads the shards itself, and another world size cuts others
             held = self._tensors(saved=True)
             saved = [name for name in odd if name in held and now[name][0] == kept[name][0]]
             unsaved = [name for name in odd if name not in held]
         lost, changed = [], None
-        schedulers = self._live.run.schedule().schedulers if self._live.run.schedule else ()
+        schedulers = self._run.schedule().schedulers if self._run.schedule else ()
         on_schedule = any(0 < then <= now.position for then, now in zip(loaded.positions, schedulers, strict=False))
-        for optimizer, (had_state, rate) in zip(self._live.run.optimizers(), loaded.optimizers, strict=False):
+        for optimizer, (had_state, rate) in zip(self._run.optimizers(), loaded.optimizers, strict=False):
             lost += [type(optimizer).__name__] if had_state and not optimizer.state else []
             current = _highest_rate(optimizer.param_groups)
             if not on_schedule:
@@ -97,12 +96,11 @@ class Resume:
 
     def note_what_is_read(self, tracer: Tracer) -> None:
         if self._read is None and self._constants:
-            self._read = {
-                name for name, tensor in self._tensors(saved=False).items() if tracer.recorder.flow.has_read(tensor)
-            }
+            unsaved = self._tensors(saved=False)
+            self._read = {name for name, tensor in unsaved.items() if tracer.recorder.flow.has_read(tensor)}
 
     def step_ends(self) -> ResumeMismatches | None:
-        if self._rates and self._found is None and self._step.number - self._live.run.first_step < _STEPS_FOLLOWED:
+        if self._rates and self._found is None and self._step.number - self._run.first_step < _STEPS_FOLLOWED:
             self._found = self._restart()
         found = self._found
         self._found = None
@@ -110,7 +108,7 @@ class Resume:
 
     def _restart(self) -> ResumeMismatches | None:
         """Whether a learning rate has jumped back to where the first run began."""
-        for saved, reader in zip(self._rates, self._live.optimizers.readers, strict=False):
+        for saved, reader in zip(self._rates, self._optimizers.readers, strict=False):
             rate = reader.history.rates[-1][1] if reader.history.rates else saved
             jumped = rate > _JUMP * saved or saved > _JUMP * rate
             if jumped and any(abs(rate - first) <= _NEAR_RATE * first for first in self._kept["opening_rates"]):
@@ -124,20 +122,16 @@ class Resume:
         Counters are left out, as validation may move them.
         """
         found: dict[str, Tensor] = {}
-        for path, module in self._live.run.model.named_modules():
+        for path, module in self._run.model.named_modules():
             buffers = {name: value for name, value in buffers_of(module).items() if is_saved(module, name) == saved}
             if "running_mean" in buffers or any(name.endswith("_u") for name in buffers):
                 buffers = {}  # any forward pass moves those of a batch or spectral normalisation, as in a preview
             plain = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
             for name, value in (buffers | ({} if saved else plain)).items():
-                if (
-                    value is not None
-                    and is_ordinary(value)
-                    and value.ndim
-                    and (self._live.source.is_local or name in buffers)
-                ):
+                is_comparable = self._source.is_local or name in buffers
+                if value is not None and is_ordinary(value) and value.ndim and is_comparable:
                     found[unwrapped(f"{path}.{name}" if path else name)] = value
-        params, own = self._live.params, self._live.source.weights(self._live.registry.readable())
+        params, own = self._params, self._source.weights(self._registry.readable())
         listed = np.flatnonzero(~params.is_buffer & ~params.is_outside).tolist() if saved else ()
         return found | {
             name: tensor for slot in listed if (tensor := own[slot]) is not None for name in params.aliases[slot]

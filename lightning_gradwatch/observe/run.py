@@ -9,9 +9,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from ..compat.distributed import Shards
 from ..distributed.ranks import Ranks
-from ..distributed.topology import Replicas
+from ..distributed.topology import Topology
 from ..record.facts import Fact
 from ..record.setup import Schedule
 from ..record.step import BatchFacts
@@ -56,9 +55,9 @@ class Batches(Protocol):
         """Where the reports go."""
 
 
-@dataclass(frozen=True)
-class Run:
-    """The model, its optimizers, and how the loop treats them."""
+@dataclass(frozen=True, kw_only=True)
+class Run(Topology):
+    """The model, its optimizers, how the loop treats them, and how the ranks share them."""
 
     model: nn.Module
     optimizers: Callable[[], Sequence[Optimizer]]
@@ -85,10 +84,6 @@ class Run:
     """Whether the updates at present are no part of the run and will be undone, as in a search for the rate."""
     detach_if_abandoned: Callable[[], bool] = bool
     ranks: Ranks | None = None
-    replicas: Replicas | None = None
-    shards: Shards | None = None
-    lacks_wrapper: bool = False
-    """There are several ranks, and nothing that is known to average their gradients."""
 
     @property
     def layout(self) -> str:

@@ -19,7 +19,7 @@ from ..record.trace import Trace, Where
 from ..trace.recorder import Subject
 from ..trace.tracer import Tracer
 from .modes import Modes
-from .state import CurrentStep, Feedback, LiveModel
+from .state import LiveModel, Part
 from .tracing import Tracing
 
 _VALIDATION_BATCHES, _STEPS_APART = 4, 10
@@ -27,12 +27,11 @@ _VALIDATION_BATCHES, _STEPS_APART = 4, 10
 _OF_THE_MODE = Kind.DROPOUT | Kind.NORMALISATION | Kind.ATTENTION
 
 
-class Sampler:
+class Sampler(Part):
     """A tracer that records only a few kinds of operation costs little more than a call for each of the others."""
 
-    def __init__(self, live: LiveModel, feedback: Feedback, tracing: Tracing) -> None:
-        self._live = live
-        self._feedback = feedback
+    def __init__(self, live: LiveModel, tracing: Tracing) -> None:
+        super().__init__(live)
         self._tracing = tracing
         self._tracer: Tracer | None = None
         self._fetched: list[Reading[None]] = []
@@ -41,13 +40,12 @@ class Sampler:
 
     def start(self, batch: Any, more: Kind = Kind.STANDARD_LOSS) -> None:
         self.stop()
-        run = self._live.run
         if not self._tracing.obstacle:
-            subject = Subject([], only=Kind.STANDARD_LOSS | more, detach_if_abandoned=run.detach_if_abandoned)
-            self._tracer = Tracer(subject, self._live.registry.slots_of_module)
-            if run.tensors_of:
+            subject = Subject([], only=Kind.STANDARD_LOSS | more, detach_if_abandoned=self._run.detach_if_abandoned)
+            self._tracer = Tracer(subject, self._registry.slots_of_module)
+            if self._run.tensors_of:
                 with without_function_modes():
-                    self._tracer.recorder.mark_batch(*run.tensors_of(batch))
+                    self._tracer.recorder.mark_batch(*self._run.tensors_of(batch))
             self._tracer.start()
             self._tracer.batch_starts()
 
@@ -78,12 +76,11 @@ class Sampler:
         return trace
 
 
-class ValidationCollector:
+class ValidationCollector(Part):
     """Reads the results of every validation run, and samples some batches of its first loader."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, sampler: Sampler | None, modes: Modes | None) -> None:
-        self._live = live
-        self._step = step
+    def __init__(self, live: LiveModel, sampler: Sampler | None, modes: Modes | None) -> None:
+        super().__init__(live)
         self._sampler = sampler
         self._modes = modes
         self._next_sampled = 0
@@ -114,7 +111,7 @@ class ValidationCollector:
         names = ["", *logged]
         self._returned.unread += enumerate(logged.values(), 1)
         results = {names[position]: value for position, value in self._returned.read().items()}
-        self._finished = Validation(self._calls, tuple(self._batches), results, self._live.run.epoch_length())
+        self._finished = Validation(self._calls, tuple(self._batches), results, self._run.epoch_length())
         # A NaN among the logged values may be that of a rare class. One run that is sampled in full tells.
         self._seeks_nan = not self._has_sought and {math.isfinite(value) for value in results.values()} == {True, False}
         self._has_sought |= self._seeks_nan

@@ -1,4 +1,4 @@
-"""The state that the parts of the observer work on. Each part is given only the pieces that it needs."""
+"""The state that the parts of the observer work on."""
 
 from __future__ import annotations
 
@@ -23,22 +23,6 @@ from ..record.suspicion import Need
 from .model import ParamRegistry
 from .optimizers import OptimizerRegistry
 from .run import Run
-
-
-class LiveModel:
-    """The model and the optimizers that are being trained, and the table of their tensors."""
-
-    def __init__(self, run: Run, options: Options, params: Params, timeline: Timeline) -> None:
-        self.run = run
-        self.options = options
-        self.params = params
-        self.scaler = run.scaler
-        """The loop's `GradScaler`. That of a plain loop is known once it has scaled a loss."""
-        self.source = ShardedSource(run.model, run.shards, run.ranks) if run.shards and run.ranks else TensorSource()
-        self.registry = ParamRegistry(run.model, params, options.frozen_patterns, self.source)
-        self.devices = Devices(self.registry.tensors)
-        self.optimizers = OptimizerRegistry(run.optimizers, self.registry, self.source, timeline.params)
-        self.skipper = Skipper() if options.skip_nonfinite else None
 
 
 @dataclass(slots=True)
@@ -90,3 +74,38 @@ class Feedback:
     request: Callable[[Need, int], None]
     """Asks for a closer look at a step."""
     boundary: Boundary
+
+
+class LiveModel:
+    """The model and the optimizers that are being trained, the table of their tensors, and where the run stands."""
+
+    def __init__(self, run: Run, options: Options, params: Params, feedback: Feedback) -> None:
+        self.run = run
+        self.options = options
+        self.params = params
+        self.feedback = feedback
+        self.step = CurrentStep(run.first_step)
+        self.measured = Measurements(earlier_steps=-run.first_step)
+        self.scaler = run.scaler
+        """The loop's `GradScaler`. That of a plain loop is known once it has scaled a loss."""
+        self.source = ShardedSource(run.model, run.shards, run.ranks) if run.shards and run.ranks else TensorSource()
+        self.registry = ParamRegistry(run.model, params, options.frozen_patterns, self.source)
+        self.devices = Devices(self.registry.tensors)
+        self.optimizers = OptimizerRegistry(run.optimizers, self.registry, self.source, self.measured.timeline.params)
+        self.skipper = Skipper() if options.skip_nonfinite else None
+
+
+class Part:
+    """Works on the live model, and has at hand those of its pieces that are never replaced."""
+
+    def __init__(self, live: LiveModel) -> None:
+        self._live = live
+        self._run = live.run
+        self._options = live.options
+        self._params = live.params
+        self._feedback = live.feedback
+        self._step = live.step
+        self._measured = live.measured
+        self._source = live.source
+        self._registry = live.registry
+        self._optimizers = live.optimizers

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,69 +13,60 @@ from torch import Tensor
 from ..measure.histograms import histograms
 from ..measure.transfer import Reading, fetch
 from ..naming import MAX_LAYERS, layer_groups
-from ..record.arrays import Floats, Ints, Mask
+from ..record.arrays import Floats, Ints
 from ..record.stats import SQUARES
 from .optimizers import GradReader
-from .state import CurrentStep, LiveModel, Measurements
+from .state import LiveModel, Part
 
 
-class _Unread(NamedTuple):
-    """The statistics of one optimizer's gradients, which wait for the next transfer."""
-
-    step: int
-    held: Ints
-    slots: Ints
-    scale: float
-    gradients: Reading[Floats]
-    is_none: Mask
-    weights: Reading[Floats]
-
-
-class StatsCollector:
+class StatsCollector(Part):
     """Fills the table of statistics, which the outputs read."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements) -> None:
-        self._live = live
-        self._step = step
-        self._measured = measured
-        self._unread: _Unread | None = None
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
+        self._unread: tuple[Reading[Floats], ...] = ()
+        """The statistics of one optimizer's tensors, which wait for the next transfer."""
+        self._enter: Callable[[], None] | None = None
 
     def measured(self, reader: GradReader) -> None:
         self.store()
+        step, held, scale = self._step.number, reader.history.slots, reader.scale
         live = np.array([param.requires_grad or param.grad is not None for param in reader.tensors], bool)
-        slots, tensors = reader.history.slots[live], list(compress(reader.tensors, live))
-        self._unread = _Unread(
-            self._step.number, reader.history.slots, slots, reader.scale, *self._live.source.statistics(tensors)
-        )
-        if self._live.options.histograms and self._live.source.is_local and (self._step.plan.log or reader.due):
-            self._count(slots, tensors, [param.grad for param in tensors], reader.scale)
+        slots, tensors = held[live], list(compress(reader.tensors, live))
+        gradients, is_none, weights = self._source.statistics(tensors)
+
+        def enter() -> None:
+            fetch([gradients, weights])
+            stats = self._measured.stats
+            stats.follow_names(self._params)
+            stats.measured[held] = False
+            stats.set_gradients(slots, gradients.result(), self._params.size[slots], is_none, scale)
+            stats.set_weights(slots, weights.result())
+            stats.measured &= self._params.exists & self._params.optimized
+            # An overflow that a scaler skips says nothing about the gradients, and would fill the log with NaN.
+            if self._live.scaler is None or np.isfinite(stats.sums[slots, SQUARES]).all():
+                stats.taken_at = step
+
+        self._unread = gradients, weights
+        self._enter = enter
+        if self._options.histograms and self._source.is_local and (self._step.plan.log or reader.due):
+            self._count(slots, tensors, [param.grad for param in tensors], scale)
 
     def readings(self) -> Iterable[Reading[Any]]:
-        return (self._unread.gradients, self._unread.weights) if self._unread else ()
+        return self._unread
 
     def store(self) -> None:
         """Put the statistics that were started into the table."""
-        if (unread := self._unread) is None:
-            return
-        params = self._live.params
-        stats = self._measured.stats
-        slots = unread.slots
-        self._unread = None
-        fetch([unread.gradients, unread.weights])
-        stats.follow_names(params)
-        stats.measured[unread.held] = False
-        stats.set_gradients(slots, unread.gradients.result(), params.size[slots], unread.is_none, unread.scale)
-        stats.set_weights(slots, unread.weights.result())
-        stats.measured &= params.exists & params.optimized
-        # An overflow that a scaler skips says nothing about the gradients, and would fill the log with NaN.
-        if self._live.scaler is None or np.isfinite(stats.sums[slots, SQUARES]).all():
-            stats.taken_at = unread.step
+        if enter := self._enter:
+            self._unread = ()
+            self._enter = None
+            enter()
 
     def _count(self, slots: Ints, params: Sequence[Tensor], grads: Sequence[Tensor | None], scale: float) -> None:
-        names = [self._live.params.names[slot] for slot in slots.tolist()]
-        if self._live.options.detail == "parameter":
+        names = [self._params.names[slot] for slot in slots.tolist()]
+        if self._options.detail == "parameter":
             groups = {name: [position] for position, name in enumerate(names)}
-        elif self._live.options.detail == "layer":
+        elif self._options.detail == "layer":
             groups = layer_groups(names, MAX_LAYERS)
         else:
             groups = {"all": list(range(len(names)))}

@@ -19,8 +19,9 @@ class StepListener(Protocol):
     """Hears of each update once."""
 
     def before_update(self, optimizer: Optimizer) -> None: ...
-    def after_update(self, optimizer: Optimizer) -> None: ...
-    def update_failed(self, optimizer: Optimizer) -> None: ...
+    def after_update(self, optimizer: Optimizer, failed: bool = False) -> None:
+        """An update that has `failed` has raised, and the training has gone on."""
+
     def update_in_backward(self, optimizer: Optimizer) -> None:
         """An accelerator runs the backward pass on a thread of its own. The optimizer may be another fit's."""
 
@@ -91,6 +92,6 @@ class StepHooks:
     def _forget_failed_steps(self, still_running: int) -> None:
         """torch calls no hook when a step raises, and the caller may catch the exception and go on."""
         while sum(step is not None for step in self._open) > still_running:
-            failed = self._open.pop()
-            if failed is not None and (not self._open or self._open[-1] is None):
-                self._listener.update_failed(failed)
+            optimizer = self._open.pop()
+            if optimizer is not None and (not self._open or self._open[-1] is None):
+                self._listener.after_update(optimizer, failed=True)

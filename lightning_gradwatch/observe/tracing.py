@@ -12,6 +12,7 @@ import numpy as np
 from ..analysis.predictions import ALIKE, spreads
 from ..analysis.settings import input_scale
 from ..analysis.terms import summands
+from ..compat.distributed import gathered_parameters
 from ..compat.tensors import without_function_modes
 from ..record.facts import HIDDEN_BY_COMPILING, Fact, Hidden
 from ..record.step import InputScale, LossTerms, NonFinite
@@ -24,7 +25,7 @@ from .lifetimes import GradEventsCollector
 from .optimizer_history import mark_dropped
 from .optimizers import GradReader
 from .run import attempt
-from .state import CurrentStep, Feedback, LiveModel
+from .state import LiveModel, Part
 from .unregistered import UnregisteredSearch
 from .weights import measure_weights
 
@@ -39,20 +40,11 @@ _COMPILED = Hidden(
 )
 
 
-class Tracing:
+class Tracing(Part):
     """A trace is opened when the step before it ends, so that it sees the writes between the batches."""
 
-    def __init__(
-        self,
-        live: LiveModel,
-        step: CurrentStep,
-        feedback: Feedback,
-        events: GradEventsCollector | None,
-        search: UnregisteredSearch | None,
-    ) -> None:
-        self._live = live
-        self._step = step
-        self._feedback = feedback
+    def __init__(self, live: LiveModel, events: GradEventsCollector | None, search: UnregisteredSearch | None) -> None:
+        super().__init__(live)
         self._events = events
         self._search = search
         self.tracer: Tracer | None = None
@@ -70,33 +62,33 @@ class Tracing:
     @property
     def obstacle(self) -> str:
         """Why no step can be traced, and how to get the line all the same; empty if one can."""
-        if hidden := self._live.source.hidden():
+        if hidden := self._source.hidden():
             return hidden.help
-        if not self._live.options.explain:
+        if not self._options.explain:
             return "`GradWatch(explain=True)` will give the line"
         if self._failures >= _MAX_FAILURES:
             return "the tracer has been turned off by an internal error"
         if not self._compiled:
             return ""
-        can_ask = self._live.run.automatic and self._live.options.explain != "replay"
+        can_ask = self._run.automatic and self._options.explain != "replay"
         return _COMPILED.help + ('; `explain="replay"` may give this line' if can_ask else "")
 
     @property
     def can_replay(self) -> bool:
         """Only compiling keeps the step from being traced, and an uncompiled replay would get round that."""
-        return self._live.run.replayer is not None and self._failures < _MAX_FAILURES and self._compiled
+        return self._run.replayer is not None and self._failures < _MAX_FAILURES and self._compiled
 
     def replay(self) -> Trace | None:
         """Replay the latest batch, as if it had been traced and its update had followed."""
         if self._wiring:  # it still holds for the tensors that have never had a gradient
-            unreached = np.flatnonzero(~self._live.params.had_any).tolist()
+            unreached = np.flatnonzero(~self._params.had_any).tolist()
             return replace(self._wiring, pass_of=dict.fromkeys(unreached, len(self._wiring.passes) - 1))
-        if self._live.run.replayer is None or not self.can_replay or self._replays >= _MAX_REPLAYS:
+        if self._run.replayer is None or not self.can_replay or self._replays >= _MAX_REPLAYS:
             return None
         self._replays += 1
-        subject = Subject(self._live.registry.tensors, learns=self._learns)
-        if trace := attempt(self._live.run.replayer.trace_step, subject, self._live.registry.slots_of_module)[0]:
-            trace.pass_of = dict.fromkeys(np.flatnonzero(self._live.params.optimized).tolist(), len(trace.passes) - 1)
+        subject = Subject(self._registry.tensors, learns=self._learns)
+        if trace := attempt(self._run.replayer.trace_step, subject, self._registry.slots_of_module)[0]:
+            trace.pass_of = dict.fromkeys(np.flatnonzero(self._params.optimized).tolist(), len(trace.passes) - 1)
             probe(trace)
         return trace
 
@@ -104,17 +96,15 @@ class Tracing:
         if self.tracer is None and not self.obstacle:
             events, search = self._events, self._search
             subject = Subject(
-                self._live.registry.tensors,
+                self._registry.tensors,
                 learns=self._learns,
                 holds_unused_gradient=lambda slot: events is not None and events.is_unused(slot),
                 saw_leaves=lambda leaves: search.consider(leaves) if search else None,
                 saw_gradient_taken=lambda tensors: search.mark_handled(tensors) if search else None,
-                detach_if_abandoned=self._live.run.detach_if_abandoned,
+                detach_if_abandoned=self._run.detach_if_abandoned,
                 spreads=self._outputs_are_alike,
             )
-            self.tracer = Tracer(
-                subject, self._live.registry.slots_of_module, thorough=self._live.options.explain == "always"
-            )
+            self.tracer = Tracer(subject, self._registry.slots_of_module, thorough=self._options.explain == "always")
             self._batches = 0
             self.tracer.start()
 
@@ -123,14 +113,14 @@ class Tracing:
             self.close()  # it ran between two batches, which says nothing about the step
         if self._step.plan.trace:
             self.open()
-        elif not self._live.source.is_local and self._step.number == self._live.run.first_step + 1:
+        elif not self._source.is_local and self._step.number == self._run.first_step + 1:
             self._open_for_the_wiring()
         if self.tracer:
             self._batches += 1
             self.tracer.batch_starts()
-            if self._live.run.tensors_of:
+            if self._run.tensors_of:
                 with without_function_modes():
-                    self.tracer.recorder.mark_batch(*self._live.run.tensors_of(batch))
+                    self.tracer.recorder.mark_batch(*self._run.tensors_of(batch))
             if ends_step or self._batches <= _TRACED_MICRO_BATCHES:
                 self.tracer.resume()
             else:
@@ -146,7 +136,7 @@ class Tracing:
             return None
         trace = self.result_of(tracer)
         self.close()
-        if not self._live.source.is_local:
+        if not self._source.is_local:
             self._wiring = trace if trace and len(trace.passes) == self._batches else None
             return None
         if trace:
@@ -168,14 +158,14 @@ class Tracing:
             self._feedback.boundary.fail("the tracer", tracer.error)
 
     def step_ends(self) -> Trace | None:
-        params = self._live.params
+        params = self._params
         if trace := self.finish():  # an earlier callback may clear a gradient before any hook of ours sees it
             absent = np.flatnonzero(params.learning & (params.absent > 0)).tolist()
             mark_dropped(params, [slot for slot in absent if slot in trace.pass_of and trace.eraser(slot)])
         return trace
 
     def hidden(self) -> list[Hidden]:
-        return [_COMPILED] if self._live.options.explain and self._compiled and self._live.source.is_local else []
+        return [_COMPILED] if self._options.explain and self._compiled and self._source.is_local else []
 
     def model_changed(self) -> None:
         vars(self).pop("_holds_compiled_code", None)
@@ -194,17 +184,18 @@ class Tracing:
 
     @cached_property
     def _holds_compiled_code(self) -> bool:
-        run = self._live.run
-        return not self._live.options.runs_eagerly and (run.calls_compiled_code or runs_compiled_code(run.model))
+        return not self._options.runs_eagerly and (self._run.calls_compiled_code or runs_compiled_code(self._run.model))
 
     def _open_for_the_wiring(self) -> None:
-        whole = self._live.source.whole(self._live.registry.tensors)
-        if whole and self.tracer is None and self._live.options.explain and not self._compiled:
-            self.tracer = Tracer(Subject(whole, self._learns, is_sharded=True), self._live.registry.slots_of_module)
+        """A forward pass under FSDP2 gets whole tensors in place of the shards. No other strategy can be traced."""
+        gathered = {id(shard): whole for whole, shard in gathered_parameters(self._run.model)}
+        if gathered and self.tracer is None and self._options.explain and not self._compiled:
+            whole = [gathered.get(id(tensor), tensor) for tensor in self._registry.tensors]
+            self.tracer = Tracer(Subject(whole, self._learns, is_sharded=True), self._registry.slots_of_module)
             self.tracer.start()
 
     def _learns(self, slot: int) -> bool:
-        return bool(self._live.params.optimized[slot] and not self._live.params.must_not_change[slot])
+        return bool(self._params.optimized[slot] and not self._params.must_not_change[slot])
 
     def _remember(self, trace: Trace) -> None:
         values: defaultdict[Where, float] = defaultdict(float)
@@ -217,9 +208,7 @@ class Tracing:
 
     def explained(self, event: NonFinite) -> NonFinite:
         """Add this step's trace to a non-finite gradient, or that of a replay if the user has asked for one."""
-        params = self._live.params
-        sizes = measure_weights(self._live)
-        bad_weights = ~np.isfinite(sizes) & params.learning
+        bad_weights = ~np.isfinite(measure_weights(self._live)) & self._params.learning
         trace, reason = self.finish(), ""
         is_news = (event.params & ~self._feedback.finished_with(Fact.NONFINITE_CAUSE)).any()
         if trace is None and is_news and not bad_weights.any():
@@ -228,18 +217,18 @@ class Tracing:
 
     def _replay_nonfinite(self, event: NonFinite) -> tuple[Trace | None, str]:
         """Returns the trace, or why there is none."""
-        hint, replayer = self.ways_to_the_line(), self._live.run.replayer
+        hint, replayer = self.ways_to_the_line(), self._run.replayer
         if replayer is None:
             return None, hint
         self._nonfinite_replays += 1
         if self._nonfinite_replays > _MAX_REPLAYS:
             return None, f"{_MAX_REPLAYS} earlier batches have been replayed, and this one is not; {hint}"
         slots = np.flatnonzero(event.params).tolist()
-        trace, reason = attempt(replayer.trace_nonfinite, self._live.registry.tensors, slots)
+        trace, reason = attempt(replayer.trace_nonfinite, self._registry.tensors, slots)
         return trace, reason and f"a replay of the batch could not find the line, as {reason}; {hint}"
 
     def ways_to_the_line(self) -> str:
-        run, options = self._live.run, self._live.options
+        run, options = self._run, self._options
         if options.capture:
             return "`replay` of the captured step gives the line"
         ways = ["`capture=True` saves the step for `replay`"]

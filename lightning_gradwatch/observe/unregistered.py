@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from ..measure.walk import walk
 from ..record.step import UnregisteredTensor
 from ..record.trace import NOWHERE
 from ..trace.graph import leaves
-from .state import CurrentStep, LiveModel
+from .state import LiveModel, Part
 
 _DEPTH = 3
 
@@ -39,22 +38,11 @@ def hidden_in(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
                     yield from ((f"{where}.{own}", param, not leaf.training) for own, param in leaf.named_parameters())
 
 
-@dataclass(frozen=True)
-class _Holder:
-    """The attribute that leads to a tensor."""
-
-    path: str
-    through_copy: bool = False
-    """The attribute holds the result of an operation on the tensor, such as `.to()`."""
-    in_eval_mode: bool = False
-
-
-class UnregisteredSearch:
+class UnregisteredSearch(Part):
     """Looks in the graph of each traced loss, and in the model's plain attributes."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep) -> None:
-        self._live = live
-        self._step = step
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self._candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._keep_alive: list[Tensor] = []
         """A parameter that `forward` makes would otherwise be freed before the step ends."""
@@ -66,7 +54,7 @@ class UnregisteredSearch:
     def consider(self, found: Iterable[Tensor]) -> None:
         if self._step.plan.trace:
             for leaf in found:
-                if not self._live.registry.is_in_model(leaf):
+                if not self._registry.is_in_model(leaf):
                     self._candidates[id(leaf)] = leaf
                     if isinstance(leaf, nn.Parameter):
                         self._keep_alive.append(leaf)
@@ -82,7 +70,7 @@ class UnregisteredSearch:
             return tuple(self._search())
 
     def _search(self) -> list[UnregisteredTensor]:
-        registry, holders = self._live.registry, {}
+        registry, holders = self._registry, {}
         for path, value, in_eval_mode in hidden_in(registry.model):
             if isinstance(value, Optimizer):
                 self.optimized |= ids_held_by(value)
@@ -90,7 +78,7 @@ class UnregisteredSearch:
                 behind = [value] if value.is_leaf else leaves([value])
                 if len(behind) == 1 and not registry.is_in_model(behind[0]):
                     if value.is_leaf or id(behind[0]) not in holders:
-                        holders[id(behind[0])] = _Holder(path, not value.is_leaf, in_eval_mode)
+                        holders[id(behind[0])] = path, not value.is_leaf, in_eval_mode
                     self._candidates.setdefault(id(behind[0]), behind[0])
 
         found = [
@@ -102,15 +90,15 @@ class UnregisteredSearch:
         checksums = fingerprint(found).checksums.tolist()
         unregistered, buffers = [], set(map(id, registry.model.buffers())) if found else set()
         for tensor, checksum in zip(found, checksums, strict=True):
-            holder = holders.get(id(tensor), _Holder(""))
+            path, through_copy, in_eval_mode = holders.get(id(tensor), ("", False, False))
             known, earlier = self._earlier.get(id(tensor), (None, checksum))
             seen_before = known is not None and known() is tensor
             described = UnregisteredTensor(
-                holder.path,
+                path,
                 tuple(tensor.shape),
                 isinstance(tensor, nn.Parameter),
-                holder.through_copy,
-                holder.in_eval_mode,
+                through_copy,
+                in_eval_mode,
                 registry.born_at.get(id(tensor), NOWHERE) if isinstance(tensor, nn.Parameter) else NOWHERE,
                 seen_before,
                 changed=seen_before and earlier != checksum,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,10 @@ from ..measure.transfer import Reading
 from ..record.arrays import Floats, Ints, Mask
 from ..record.facts import Fact
 from ..record.history import UPDATE
-from ..record.params import Params
 from ..record.stats import rms
 from ..record.step import NARROW_DTYPES, Fingerprints, GradEvents, WeightChanges
 from .optimizers import GradReader
-from .state import CurrentStep, Feedback, LiveModel, Measurements
+from .state import LiveModel, Part
 
 _UNDONE = 0.2
 """A write has taken back an update if less than this share of the update remains."""
@@ -30,19 +29,14 @@ _PINNED = 0.5
 """A weight with this share of its values at their largest magnitude is being clipped."""
 
 
-class WeightAudit:
+class WeightAudit(Part):
     """Holds three fingerprints: the latest, and those from just before and just after each parameter's last step."""
 
-    def __init__(
-        self, params: Params, weights: Callable[[], Sequence[Tensor | None]], explained: Callable[[], Mask]
-    ) -> None:
-        """`explained` marks the parameters whose writes are of no further interest."""
-        self._params = params
-        self._weights = weights
-        self._explained = explained
-        self._size = len(params)
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
+        self._size = len(live.params)
         self.changes = WeightChanges.none(self._size)
-        self.latest = self._before = self._after = fingerprint(weights())
+        self.latest = self._before = self._after = fingerprint(self._weights())
         self._seen = np.ones(self._size, bool)
         """No step has moved it since `latest`."""
         self._has_before, self._has_after = np.zeros((2, self._size), bool)
@@ -71,7 +65,7 @@ class WeightAudit:
         written, changes = now.differs(previous) & self._seen, self.changes
         changes.compared[self._seen] = changes.written[written] = True
         changes.written_early[written] |= early
-        if written.any() and (unexplained := written & ~self._explained()).any():
+        if written.any() and (unexplained := written & ~_explained(self._live)).any():
             changes.follows[followers(self._params, unexplained, previous, now)] = True
         self._seen[:] = True
         return now
@@ -122,6 +116,9 @@ class WeightAudit:
     def readings(self) -> list[Reading[Fingerprints]]:
         return [self.start_fingerprint(), *([self._unread_anchor[1]] if self._unread_anchor else [])]
 
+    def _weights(self) -> list[Tensor | None]:
+        return self._source.weights(self._registry.readable())
+
     def _enter_anchor(self) -> None:
         """Its transfer has waited for the next one."""
         if self._unread_anchor:
@@ -147,14 +144,11 @@ class WeightAudit:
         return previous, self.latest
 
 
-class WeightChangesCollector:
+class WeightChangesCollector(Part):
     """Each process compares what it holds of the weights, and the source then combines their results."""
 
-    def __init__(self, live: LiveModel, step: CurrentStep, measured: Measurements, feedback: Feedback) -> None:
-        self._live = live
-        self._step = step
-        self._measured = measured
-        self._feedback = feedback
+    def __init__(self, live: LiveModel) -> None:
+        super().__init__(live)
         self._audit: WeightAudit | None = None
         self._updates: Floats = np.zeros(0)
         self._touched: list[Ints] = []
@@ -162,11 +156,9 @@ class WeightChangesCollector:
     @property
     def audit(self) -> WeightAudit:
         if self._audit is None:
-            self._audit = WeightAudit(
-                self._live.params, lambda: self._live.source.weights(self._live.registry.readable()), self._explained
-            )
-            self._updates = np.full(len(self._live.params), np.nan)
-        for reader in self._live.optimizers.readers:
+            self._audit = WeightAudit(self._live)
+            self._updates = np.full(len(self._params), np.nan)
+        for reader in self._optimizers.readers:
             if reader.unaudited:
                 self._audit.missed_step(reader.history.slots)
                 reader.unaudited = False
@@ -174,49 +166,45 @@ class WeightChangesCollector:
 
     def audit_starts(self) -> None:
         plan = self._step.plan
-        if self._live.source.is_local and (plan.trace or not plan.log):  # tells in which phase a write happens
+        if self._source.is_local and (plan.trace or not plan.log):  # tells in which phase a write happens
             self.audit.look(early=True)
 
     def readings(self) -> Iterable[Reading[Any]]:
         return self.audit.readings()
 
-    def before_update(self, reader: GradReader) -> None:
-        self.audit.before_step(reader.history.slots)
-
     def after_update(self, reader: GradReader) -> None:
         audit, slots = self.audit, reader.history.slots
         self._updates[slots] = audit.after_step(slots)[slots]
-        if self._live.source.is_local:
+        if self._source.is_local:
             self._note_updates(audit.changes)
             if audit.changes.moved_while_frozen.any():
                 audit.changes.shares_with.update(self._sharing(audit.changes.moved_while_frozen, slots))
 
     def note_writes(self, written: Ints) -> None:
         """Take the tensors whose version counter shows an in-place write, which costs no device work."""
-        if not self._explained()[written].all():
+        if not _explained(self._live)[written].all():
             self._touched.append(written)
             self._step.worth_judging = True
 
     def take_touched(self) -> Mask | None:
         touched = self._touched
         self._touched = []
-        return self._live.params.mask(np.concatenate(touched)) if touched else None
+        return self._params.mask(np.concatenate(touched)) if touched else None
 
     def fingerprints(self) -> Fingerprints | None:
         """A shard has none, as it cannot be matched with the one that it may be a copy of."""
-        return self._audit.latest if self._audit and self._live.source.is_local else None
+        return self._audit.latest if self._audit and self._source.is_local else None
 
     def audit_ends(self, events: GradEvents | None) -> WeightChanges:
-        if self._step.plan.trace or all(
-            reader.history.last_step != self._step.number for reader in self._live.optimizers.readers
-        ):
+        has_stepped = any(reader.history.last_step == self._step.number for reader in self._optimizers.readers)
+        if self._step.plan.trace or not has_stepped:
             self.audit.look()
         changes = self.audit.next_batch()
-        if not self._live.source.is_local:
+        if not self._source.is_local:
             masks = changes.moved, changes.moved_while_frozen, changes.made_nonfinite, changes.written
-            self._live.source.combine(self._live.registry.tensors, masks, (changes.weight, self._updates))
+            self._source.combine(self._registry.tensors, masks, (changes.weight, self._updates))
             self._note_updates(changes)
-            self._live.params.is_shard[~self._live.params.must_not_change] = True
+            self._params.is_shard[~self._params.must_not_change] = True
         self._note_outside_training(changes, events)
         return changes
 
@@ -224,22 +212,16 @@ class WeightChangesCollector:
         if grew:
             self._audit = None
         elif self._audit:  # a new tensor is no write to the old one
-            self._audit.missed_step(np.array(self._live.registry.newcomers, np.int64))
-
-    def _explained(self) -> Mask:
-        return self._feedback.finished_with(Fact.OUTSIDE_WRITES) | self._live.params.writes_hidden
+            self._audit.missed_step(np.array(self._registry.newcomers, np.int64))
 
     def _note_updates(self, changes: WeightChanges) -> None:
+        params = self._params
         slots = np.flatnonzero(changes.stepped & ~np.isnan(self._updates))
-        self._live.params.has_moved[changes.moved] = True
-        self._measured.stats.follow_names(self._live.params)
+        params.has_moved[changes.moved] = True
+        self._measured.stats.follow_names(self._params)
         self._measured.stats.set_updates(slots, self._updates[slots] ** 2)
-        self._note_sizes(slots, changes.weight[slots], self._updates[slots])
+        weight, update = rms(changes.weight[slots], params.size[slots]), rms(self._updates[slots], params.size[slots])
         self._updates[:] = np.nan
-
-    def _note_sizes(self, slots: Ints, weight_norms: Floats, update_norms: Floats) -> None:
-        params = self._live.params
-        weight, update = rms(weight_norms, params.size[slots]), rms(update_norms, params.size[slots])
         moved = (update > 0) & (update < np.inf)
         self._measured.timeline.params.add(UPDATE, [self._step.number], slots[moved], np.log10(update[moved])[None])
         first, rate = params.first_weight_rms[slots], params.lr[slots]
@@ -256,7 +238,7 @@ class WeightChangesCollector:
 
         Sharing a storage is not enough: cuDNN keeps all the weights of an RNN side by side in one.
         """
-        weights = self._live.registry.readable()
+        weights = self._registry.readable()
         dense = {slot: tensor for slot, tensor in enumerate(weights) if tensor is not None and has_storage(tensor)}
         stepped_in: defaultdict[int, list[int]] = defaultdict(list)
         for slot in stepped.tolist():
@@ -272,7 +254,7 @@ class WeightChangesCollector:
 
     def _note_outside_training(self, changes: WeightChanges, events: GradEvents | None) -> None:
         """Mark the parameters that keep changing although no observed optimizer moves them."""
-        params, external = self._live.params, self._live.params.changes_without_optimizer
+        params, external = self._params, self._params.changes_without_optimizer
         changed = (changes.written | changes.moved_while_frozen) & params.trainable
         if not (changed | external).any():
             return
@@ -281,6 +263,11 @@ class WeightChangesCollector:
         if events:  # one write, such as an initialisation, is no training
             external[changes.compared & events.received & ~params.optimized] = False
         external[changed & (~params.optimized | params.is_none | (params.last_step < 0))] = True
+
+
+def _explained(live: LiveModel) -> Mask:
+    """Return the parameters whose writes are of no further interest."""
+    return live.feedback.finished_with(Fact.OUTSIDE_WRITES) | live.params.writes_hidden
 
 
 def measure_weights(live: LiveModel) -> Floats:

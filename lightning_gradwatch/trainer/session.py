@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
@@ -14,7 +16,7 @@ from ..compat import trainer as compat
 from ..compat.packages import package_of
 from ..distributed.ranks import Ranks
 from ..distributed.topology import Topology, detect, in_process_group
-from ..engine.watcher import Watcher
+from ..engine.watcher import Driver, Watcher
 from ..errors import WHOLE, Boundary
 from ..measure.readable import is_ordinary
 from ..measure.walk import walk
@@ -24,12 +26,14 @@ from ..nonfinite.replay import TrainerReplayer
 from ..observe.run import Run
 from ..observe.steps import StepHooks
 from ..options.schema import Options
-from ..outputs.selection import report_folder
+from ..outputs.scalars import is_summary
+from ..outputs.selection import report_folder, sinks_for
+from ..outputs.sink import Sink
+from ..outputs.status import Status
 from ..record.facts import Fact
 from ..trace.compiled import reaches_compiled_code, runs_compiled_code
 from .results import Results
 from .schedule import schedule_of
-from .sinks import sinks_of
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -60,14 +64,28 @@ def tensors_of(trainer: pl.Trainer, batch: Any) -> tuple[list[Tensor], bool]:
     return tensors, all(len(t) == size for t in tensors) and (loader.collate_fn is default_collate or unmistakable)
 
 
-class Session:
+class CallbackMetrics(Sink):
+    """Lets EarlyStopping and ModelCheckpoint monitor the summary values. `self.log` would emit them again and again."""
+
+    name = "trainer.callback_metrics"
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+        self._last: dict[str, float] = {}
+
+    def scalars(self, values: Mapping[str, float], status: Status) -> None:
+        metrics = compat.callback_metrics(self._trainer)
+        keys = [key for key in values if is_summary(key) and (values[key] != self._last.get(key) or key not in metrics)]
+        self._last.update((key, values[key]) for key in keys)
+        numbers = torch.from_numpy(np.array([values[key] for key in keys])).float()
+        metrics.update(zip(keys, numbers.unbind(), strict=True))
+
+
+class Session(Driver):
     """Attaches a watcher to one fit, and takes it off again however the fit ends."""
 
     def __init__(self, trainer: pl.Trainer, callback: object, boundary: Boundary) -> None:
-        self.boundary = boundary
-        self.watcher: Watcher | None = None
-        self._ranks: Ranks | None = None
-        self._step_hooks: StepHooks | None = None
+        super().__init__(boundary)
         self._callback = callback
         self.exposed = False
         """Hooks may fire inside compiled code. Shielding them from it costs time on every step."""
@@ -87,8 +105,49 @@ class Session:
             self._ranks = Ranks(trainer.strategy.root_device, self._topology.replicas)
 
     def start(self, options: Options, results: Sequence[Results]) -> None:
-        if self._topology:
-            self._start(self._topology, options, results)
+        if (topology := self._topology) is None:
+            return
+        trainer, module = self._trainer, self._trainer.lightning_module
+        replayer = None
+        if Fact.NONFINITE_CAUSE in options.facts:
+            self._kept = KeptBatches(trainer.strategy.root_device, options)
+            folder = report_folder(trainer.loggers, options, trainer.default_root_dir)
+            self._batches = TrainerBatches(trainer, self._kept, folder)
+            if options.explain == "replay" and module.automatic_optimization and not topology.shards:
+                replayer = TrainerReplayer(trainer, self._kept)
+        run = Run(
+            model=module,
+            optimizers=lambda: trainer.optimizers,
+            first_step=compat.loss_step(trainer),
+            log_every=trainer.log_every_n_steps,  # type: ignore[attr-defined]
+            automatic=module.automatic_optimization,
+            clip_value=float(trainer.gradient_clip_val or 0),
+            schedule=partial(schedule_of, trainer, is_trial=options.is_trial),
+            recipe=partial(recipe_of, trainer),
+            tensors_of=partial(tensors_of, trainer),
+            epoch_length=lambda: 0 if trainer.overfit_batches else trainer.num_training_batches * trainer.world_size,  # type: ignore[attr-defined]
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            replayer=replayer,
+            batches=self._batches,
+            calls_compiled_code=reaches_compiled_code(map(type, trainer.callbacks)),  # type: ignore[attr-defined]
+            # A search for the rate or the batch size takes the callbacks off, trains, and puts the weights back.
+            is_paused=lambda: self._callback not in trainer.callbacks,  # type: ignore[attr-defined]
+            detach_if_abandoned=self.detach_if_abandoned,
+            ranks=self._ranks,
+            **vars(topology),
+        )
+        self._global_step = trainer.global_step
+        steps = [function for optimizer in trainer.optimizers for function in (optimizer.step, type(optimizer))]
+        compiles = run.calls_compiled_code or runs_compiled_code(module) or reaches_compiled_code(steps)
+        self.exposed = compiles or not run.automatic
+        post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
+        sinks = sinks_for(trainer.loggers, options, trainer.default_root_dir, leads=trainer.is_global_zero)
+        watcher = Watcher(run, options, [CallbackMetrics(trainer), *sinks], self.boundary)
+        self._keeps_last = bool(watcher.observer.tracing and watcher.observer.tracing.can_replay)
+        self.watcher = watcher
+        watcher.attach()
+        self._step_hooks = StepHooks(watcher, self.boundary, in_compiled_code=self.exposed)
+        Results.follow(results, watcher, self.boundary, resumed=trainer.ckpt_path is not None, post=post)
 
     def batch_starts(self, batch: Any, batch_idx: int) -> None:
         trainer = self._trainer
@@ -117,12 +176,6 @@ class Session:
         if self.watcher and self.watcher.run.automatic:  # otherwise it hears of the pass from torch
             self.watcher.before_backward(loss)
 
-    def agree(self) -> None:
-        if self.watcher:
-            self.watcher.exchange.agree()
-        elif self._ranks:
-            self._ranks.opt_out()
-
     def batch_ends(self, outputs: Any, batch_idx: int) -> None:
         trainer = self._trainer
         self.boundary.run(WHOLE, self._let_go_of_the_batch, outputs)
@@ -146,23 +199,6 @@ class Session:
         if self.watcher:
             now = compat.callback_metrics(self._trainer)
             self.watcher.validation_ends({key: now[key] for key in now if now[key] is not self._metrics.get(key)})
-
-    def finish(self, *, failed: bool, cause: BaseException | None = None) -> None:
-        try:
-            if self.watcher:
-                self.watcher.finish(failed=failed, cause=cause)
-        finally:
-            self.detach(failed=failed)
-
-    def detach(self, *, failed: bool) -> None:
-        """This makes no collective, and may be called again."""
-        if self._step_hooks:
-            self._step_hooks.remove()
-        self._step_hooks = None
-        if self.watcher:
-            self.watcher.close(failed=failed)
-        if self._ranks:
-            self._ranks.stop_syncing()
 
     def detach_if_abandoned(self) -> bool:
         # An `on_exception` hook that raises keeps Lightning from calling those after it.
@@ -192,53 +228,3 @@ class Session:
             return Topology()
         wrapped = trainer.lightning_module if trainer.model is None else trainer.model
         return detect(wrapped, independent=compat.averages_only_now_and_then(trainer))
-
-    def _start(self, topology: Topology, options: Options, results: Sequence[Results]) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        replayer = None
-        if Fact.NONFINITE_CAUSE in options.facts:
-            self._kept = KeptBatches(trainer.strategy.root_device, options)
-            self._batches = TrainerBatches(
-                trainer, self._kept, report_folder(trainer.loggers, options, trainer.default_root_dir)
-            )
-            if options.explain == "replay" and module.automatic_optimization and not topology.shards:
-                replayer = TrainerReplayer(trainer, self._kept)
-        run = Run(
-            model=module,
-            optimizers=lambda: trainer.optimizers,
-            first_step=compat.loss_step(trainer),
-            log_every=trainer.log_every_n_steps,  # type: ignore[attr-defined]
-            automatic=module.automatic_optimization,
-            clip_value=float(trainer.gradient_clip_val or 0),
-            schedule=partial(schedule_of, trainer, is_trial=options.is_trial),
-            recipe=partial(recipe_of, trainer),
-            tensors_of=partial(tensors_of, trainer),
-            epoch_length=lambda: 0 if trainer.overfit_batches else trainer.num_training_batches * trainer.world_size,  # type: ignore[attr-defined]
-            scaler=getattr(trainer.precision_plugin, "scaler", None),
-            replayer=replayer,
-            batches=self._batches,
-            calls_compiled_code=reaches_compiled_code(map(type, trainer.callbacks)),  # type: ignore[attr-defined]
-            # A search for the rate or the batch size takes the callbacks off, trains, and puts the weights back.
-            is_paused=lambda: self._callback not in trainer.callbacks,  # type: ignore[attr-defined]
-            detach_if_abandoned=self.detach_if_abandoned,
-            ranks=self._ranks,
-            replicas=topology.replicas,
-            shards=topology.shards,
-            lacks_wrapper=topology.lacks_wrapper,
-        )
-        self._global_step = trainer.global_step
-        compiles = (
-            run.calls_compiled_code or runs_compiled_code(module) or reaches_compiled_code(_step_functions(trainer))
-        )
-        self.exposed = compiles or not run.automatic
-        post = compat.runs_in_child_process(trainer) and trainer.is_global_zero
-        watcher = Watcher(run, options, sinks_of(trainer, options), self.boundary)
-        self._keeps_last = bool(watcher.observer.tracing and watcher.observer.tracing.can_replay)
-        self.watcher = watcher
-        watcher.attach()
-        self._step_hooks = StepHooks(watcher, self.boundary, in_compiled_code=self.exposed)
-        Results.follow(results, watcher, self.boundary, resumed=trainer.ckpt_path is not None, post=post)
-
-
-def _step_functions(trainer: pl.Trainer) -> list[Any]:
-    return [function for optimizer in trainer.optimizers for function in (optimizer.step, type(optimizer))]
