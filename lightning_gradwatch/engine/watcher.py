@@ -432,7 +432,11 @@ class Watcher:
                 self.observer.gradients.note_graph_capture()
             else:
                 running = tracer is not None and tracer.pause()
-                result = np.errstate(all="ignore")(event)(*args) if self._plan.audit else event(*args)
+                if self._plan.audit:
+                    with np.errstate(all="ignore"):  # as a decorator, its frame would be taken for the line at fault
+                        result = event(*args)
+                else:
+                    result = event(*args)
         except NotMeasured:
             pass
         except Exception as error:
