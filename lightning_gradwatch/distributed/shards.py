@@ -50,10 +50,9 @@ class TensorSource:
         """`NO_GRAD` stands for None."""
         return norms_or_none([measurable(param.grad) for param in params])
 
-    def statistics(self, params: Sequence[Tensor]) -> tuple[Reading[Floats], Mask, Reading[Floats]]:
-        """The sums of the gradients, which of them are None, and the squared norms of the weights."""
-        grads = [param.grad for param in params]
-        return read_sums(grads), np.array([grad is None for grad in grads], bool), read_squares(params)
+    def statistics(self, params: Sequence[Tensor]) -> tuple[Reading[Floats], Reading[Floats]]:
+        """The sums of the gradients, and the squared norms of the weights."""
+        return read_sums([param.grad for param in params]), read_squares(params)
 
     def weights(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
         """What this process holds of each."""
@@ -112,7 +111,7 @@ class ShardedSource(TensorSource):
         squares, present = self._ranks.add_up((2, len(params)), measure)
         return np.where(present > 0, np.sqrt(squares), NO_GRAD)
 
-    def statistics(self, params: Sequence[Tensor]) -> tuple[Reading[Floats], Mask, Reading[Floats]]:
+    def statistics(self, params: Sequence[Tensor]) -> tuple[Reading[Floats], Reading[Floats]]:
         def measure() -> Floats:
             grads, copies = self._gradients(params)
             weights, weight_copies = _parts(self._shards.weight, params)
@@ -120,11 +119,11 @@ class ShardedSource(TensorSource):
             largest = np.zeros((self._ranks.size, len(params)))  # a row for each rank turns a sum into a gather
             largest[self._ranks.rank] = own[:, LARGEST]
             squares = sums(weights)[:, SQUARES] / weight_copies
-            return np.array([squares, [grad is not None for grad in grads], *(own[:, :LARGEST].T / copies), *largest])
+            return np.array([squares, *(own[:, :LARGEST].T / copies), *largest])
 
-        total = self._ranks.add_up((2 + LARGEST + self._ranks.size, len(params)), measure)
-        gradients = np.column_stack([*total[2 : 2 + LARGEST], total[2 + LARGEST :].max(0)])
-        return Reading(lambda: gradients), total[1] == 0, Reading(lambda: total[0])
+        total = self._ranks.add_up((1 + LARGEST + self._ranks.size, len(params)), measure)
+        gradients = np.column_stack([*total[1 : 1 + LARGEST], total[1 + LARGEST :].max(0)])
+        return Reading(lambda: gradients), Reading(lambda: total[0])
 
     def weights(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
         return _parts(self._weight, tensors)[0]

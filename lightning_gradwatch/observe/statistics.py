@@ -33,14 +33,14 @@ class StatsCollector(Part):
         step, held, scale = self._step.number, reader.history.slots, reader.scale
         live = np.array([param.requires_grad or param.grad is not None for param in reader.tensors], bool)
         slots, tensors = held[live], list(compress(reader.tensors, live))
-        gradients, is_none, weights = self._source.statistics(tensors)
+        gradients, weights = self._source.statistics(tensors)
 
         def enter() -> None:
             fetch([gradients, weights])
             stats = self._measured.stats
             stats.follow_names(self._params)
             stats.measured[held] = False
-            stats.set_gradients(slots, gradients.result(), self._params.size[slots], is_none, scale)
+            stats.set_gradients(slots, gradients.result(), self._params.size[slots], scale)
             stats.set_weights(slots, weights.result())
             stats.measured &= self._params.exists & self._params.optimized
             # An overflow that a scaler skips says nothing about the gradients, and would fill the log with NaN.

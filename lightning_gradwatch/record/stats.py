@@ -100,7 +100,6 @@ class StatsTable(Mapping[str, Stats]):
         self.names: list[str] = []
         self.sums: Floats = np.zeros((0, UPDATE_SQUARES + 1))
         self.measured = np.zeros(0, bool)
-        self.is_none = np.zeros(0, bool)
         self.taken_at = -1
         self._slots: dict[str, int] = {}
         self._version = -1
@@ -112,17 +111,16 @@ class StatsTable(Mapping[str, Stats]):
         more = len(params.names) - len(self.names)
         self.names = list(params.names)
         self.sums = np.pad(self.sums, ((0, more), (0, 0)))
-        self.measured, self.is_none = np.pad(self.measured, (0, more)), np.pad(self.is_none, (0, more))
+        self.measured = np.pad(self.measured, (0, more))
         self._slots = {name: slot for slot, group in enumerate(params.aliases) for name in group}
 
-    def set_gradients(self, slots: Ints, sums: Floats, sizes: Ints, is_none: Mask, scale: float = 1.0) -> None:
+    def set_gradients(self, slots: Ints, sums: Floats, sizes: Ints, scale: float = 1.0) -> None:
         self.sums[slots, :SIZE] = sums
         self.sums[slots, SIZE] = sizes
         if scale != 1:
             self.sums[slots, SQUARES] /= scale**2
             self.sums[slots[:, None], [SUM, LARGEST]] /= scale
         self.measured[slots] = True
-        self.is_none[slots] = is_none
 
     def set_weights(self, slots: Ints, squares: Floats) -> None:
         self.sums[slots, WEIGHT_SQUARES] = squares
