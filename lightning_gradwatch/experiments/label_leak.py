@@ -7,7 +7,9 @@ has to be known about the model's shift or its mask.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -25,7 +27,8 @@ from .bench import Bench, Graph, Key, NotRun, Run, differs
 _SAMPLES, _STEPS, _SHORTEST = 4, 3, 5
 _SHIFTS = (0, 1, 2)
 """By how many steps a field of targets may run ahead of the input whose values it holds."""
-_NEARLY_ALL = 0.9
+_NEARLY_ALL = 0.99
+"""Labels that differ from the input more often are no copy, as those of a denoiser are not."""
 _OF_THE_LARGEST, _OF_THE_GRADIENT = 0.25, 0.05
 """A smaller change of the gradient is that of a normalising count, and shows no target."""
 _MAX_CLASSES_CHANGED = 4
@@ -69,8 +72,8 @@ class _Series:
         )
         self._copies = {path: shift for path in others for shift in _SHIFTS[::-1] if self._holds_a_copy(path, shift)}
 
-    def targets(self) -> dict[int, tuple[Key, Tensor]]:
-        """For a few steps, the head and the elements of its result that have the step as their target."""
+    def targets(self) -> dict[Key, dict[int, Tensor]]:
+        """For each head and a few steps, the elements of its result that have the step as their target."""
         if self._path not in self._graph.targets and not self._copies:
             return {}
         kept = self._bench.run(self._batch, Run(self._graph.head_keys)).kept
@@ -89,7 +92,7 @@ class _Series:
         # An autoencoder has all of its input as the target. A forecaster has no target for the first step.
         if not self._are_tokens and any(differs(old, new).any() for _, old, new in pairs(0)):
             return {}
-        found = {}
+        found: defaultdict[Key, dict[int, Tensor]] = defaultdict(dict)
         for step in self._steps():
             for key, old, new in pairs(step):
                 change = (new - old).abs_()
@@ -97,25 +100,28 @@ class _Series:
                 # An index that is no label, or a value that goes into the scale of the targets, changes far more.
                 is_label = 0 < is_target.sum() <= _MAX_CLASSES_CHANGED * self._values[step].numel()
                 if is_label and (self._are_tokens or _time_of(is_target)):
-                    found[step] = key, is_target
-        return found if len(found) > 1 else {}
+                    found[key][step] = is_target
+        return {key: steps for key, steps in found.items() if len(steps) > 1}
 
-    def judge(self, targets: dict[int, tuple[Key, Tensor]]) -> Suspicion | None:
-        keys = [key for key, _ in targets.values()]
-        before = {key: value.detach() for key, value in self._bench.run(self._batch, Run(keys)).kept.items()}
+    def judge(self, targets: dict[Key, dict[int, Tensor]]) -> Suspicion | None:
+        before = {key: value.detach() for key, value in self._bench.run(self._batch, Run(targets)).kept.items()}
 
-        def see(steps_back: int) -> bool:
-            """Whether most predictions change with the step that lies so far before their target."""
-            for step, (key, is_target) in targets.items():
-                after = self._bench.run(self._with_change(step - steps_back), Run([key])).kept[key].detach()
-                if differs(before[key], after)[is_target].float().mean() <= 0.5:
-                    return False
-            return True
+        @cache
+        def share_that_sees(head: Key, steps_back: int) -> float:
+            """The least share of predictions that change with the step which lies so far before their target."""
+            shares = []
+            for step, is_target in targets[head].items():
+                after = self._bench.run(self._with_change(step - steps_back), Run([head])).kept[head].detach()
+                shares.append(float(differs(before[head], after)[is_target].float().mean()))
+            return min(shares)
 
-        step, (head, is_target) = next(iter(targets.items()))
-        if see(1):
-            return proven(_LEAK, self._cause(step, head, is_target)) if see(0) else None
-        if not (self._are_tokens and see(2)):
+        for head, steps in targets.items():
+            step, is_target = next(iter(steps.items()))
+            # Along an axis that is not time, such as the samples, no prediction sees the step before.
+            if share_that_sees(head, 0) > 0.5 and share_that_sees(head, 1) > 0.5:
+                return proven(_LEAK, self._cause(step, head, is_target))
+        # A further head may look two steps ahead on purpose.
+        if not (self._are_tokens and all(share_that_sees(head, 1) == 0 < share_that_sees(head, 2) for head in targets)):
             return None
         text = f"the prediction whose target is step {step} of `{self._path}` sees step {step - 2}, and not {step - 1}"
         advice = "shift them only once; a model that shifts the labels itself takes them unshifted"

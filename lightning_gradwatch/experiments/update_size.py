@@ -31,6 +31,7 @@ _SHORTEST_RUN = 1000
 """A pace suffices if it would get there within the planned run, or within so many steps."""
 _CLEARLY_INFORMED = 0.5
 """An untrained model does not get so far below its loss on other samples' targets, even on a few samples."""
+_FACTORS = 30, 1 / 30, 1000, 1 / 1000, 30_000
 _DRY_RUN = 20_000
 _USUAL_SPREAD = 0.05, 10.0
 
@@ -123,7 +124,7 @@ def _changes(
         ):
             batch = recipe.batch.changed({path: (values - values.mean()) / values.std()})
             yield f"with `{path}` standardised", "scale the inputs to a spread of about 1", replace(recipe, batch=batch)
-    for factor in (30, 1000) if warms_up else (30, 1 / 30, 1000, 1 / 1000):  # a warm-up makes a high rate bearable
+    for factor in (factor for factor in _FACTORS if factor > 1 or not warms_up):  # a warm-up lets a high rate work
         new = format_number(rate * factor)
         advice = f"{'raise' if factor > 1 else 'lower'} the learning rate from {format_number(rate)}"
         yield f"at a learning rate of {new}", advice, replace(recipe, rate_factor=factor)

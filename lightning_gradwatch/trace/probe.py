@@ -107,13 +107,18 @@ def _slope(call: Any, inputs: Collection[int], centre: float, spread: float, gen
 
     try:
         args, kwargs = map_leaves(args, Operand, make), map_leaves(kwargs, Operand, make)
+    except RuntimeError:  # a dtype that torch cannot fill
+        return math.nan
+    try:
         with _NoRandomNumbers():  # type: ignore[no-untyped-call]
             returned = func(*args, **kwargs)
-        results = [result for result in tensors_in(returned) if result.requires_grad]
-        wanted = [tensor for tensor in made.values() if tensor.requires_grad]
-        directions = [uniform(result.shape, result.dtype) for result in results]
+    except Exception:  # values outside the operation's domain prove nothing
+        return math.nan
+    results = [result for result in tensors_in(returned) if result.requires_grad]
+    wanted = [tensor for tensor in made.values() if tensor.requires_grad]
+    directions = [uniform(result.shape, result.dtype) for result in results]
+    try:
         slopes = torch.autograd.grad(results, wanted, directions, allow_unused=True)
         return max((float(slope.abs().max()) for slope in slopes if slope is not None), default=0.0)
-    # A dtype that torch cannot fill, values outside the operation's domain and a missing derivative prove nothing.
-    except Exception:
+    except Exception:  # nor does a derivative that torch lacks
         return math.nan

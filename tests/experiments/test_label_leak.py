@@ -92,6 +92,25 @@ class MasksInTheStep(Bidirectional):
         return F.cross_entropy(logits.mT, tokens.masked_fill(~chosen, -100))
 
 
+class TwoAhead(Language):
+    def __init__(self):
+        super().__init__()
+        self.second_head = nn.Linear(16, WORDS)
+
+    def training_step(self, batch):
+        logits = self.second_head(self.mix(self.encoder(batch[0])))
+        return super().training_step(batch) + F.cross_entropy(logits[:, :-2].mT, batch[1][:, 2:])
+
+
+class Corrector(Bidirectional):
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0]).mT, batch[1])
+
+    def train_dataloader(self):
+        right = text()
+        return DataLoader(TensorDataset(right.where(torch.rand(right.shape) > 0.1, text()), right), batch_size=8)
+
+
 class Forecaster(Net):
     def __init__(self, padding=(2, 0)):
         super().__init__()
@@ -135,12 +154,12 @@ def test_the_operation_that_leaks(make, line, says):
     assert (finding.check, line in finding.location.source, says in finding.help) == ("label_leak", True, True)
 
 
-@pytest.mark.parametrize("model", [Attending, Forecaster])
+@pytest.mark.parametrize("model", [Attending, TwoAhead, Forecaster])
 def test_a_causal_model_passes(model):
     found, lines = diagnosed(model())
     assert (found, lines["label_leak"][:6]) == ([], "passed")
 
 
-@pytest.mark.parametrize("model", [MasksInTheStep, lambda: Autoencoder((1, 1)), Net])
+@pytest.mark.parametrize("model", [MasksInTheStep, Corrector, lambda: Autoencoder((1, 1)), Net])
 def test_a_model_that_does_not_predict_ahead_is_not_blamed(model):
     assert diagnosed(model())[0] == []

@@ -107,7 +107,7 @@ def test_toml(code):
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))], ids=lambda page: page.stem
 )
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
         target = page.parent / (file or page.name)
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert target.exists(), file
