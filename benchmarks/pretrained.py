@@ -66,9 +66,8 @@ def measure(name, labels):
 
 
 def row(name, labels):
-    faults, seconds, memory = subprocess.check_output([sys.executable, __file__, name, labels], text=True).split("\n")[
-        -4:-1
-    ]
+    printed = subprocess.check_output([sys.executable, __file__, name, labels], text=True)
+    faults, seconds, memory = printed.splitlines()[-3:]
     return faults, float(seconds), float(memory)
 
 

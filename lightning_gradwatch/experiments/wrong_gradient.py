@@ -67,19 +67,13 @@ class _Differences:
         self._graph = graph = bench.graph(self._batch)
         self._ops = ops = graph.trace.ops
         # A call with several results, such as `max`, passes a gradient on if one of them does.
-        live = {key for index, key in graph.keys.items() if ops[index].in_custom_function or ops[index].is_call}
-        stops = {
-            key for index, key in graph.keys.items() if ops[index].cut or ops[index].grad_off or ops[index].exported
-        } - live
-        self._results = [
-            index
-            for index in sorted(ancestors(graph.trace, [*graph.trace.passes[-1].losses]))
-            if _is_custom(ops, index)
-        ]
-        self._shown = [
-            *graph.head_keys,
-            *filter(None, (graph.keys.get(ops[index].inputs[0]) for index in self._results)),
-        ]
+        calls = [(key, ops[index]) for index, key in graph.keys.items()]
+        live = {key for key, op in calls if op.in_custom_function or op.is_call}
+        stops = {key for key, op in calls if op.cut or op.grad_off or op.exported} - live
+        before_loss = sorted(ancestors(graph.trace, [*graph.trace.passes[-1].losses]))
+        self._results = [index for index in before_loss if _is_custom(ops, index)]
+        last_calls = (graph.keys.get(ops[index].inputs[0]) for index in self._results)
+        self._shown = [*graph.head_keys, *filter(None, last_calls)]
         base = bench.run(self._batch, Run([*stops, *self._shown]))
         base.loss.backward()
         self._loss, self._base = base.loss.item(), base.kept
@@ -96,7 +90,8 @@ class _Differences:
         tested = everything - self._behind(surrogates)
         suspects: defaultdict[str, list[int]] = defaultdict(list)
         for index in self._results:
-            suspects[self._ops[index].name] += [] if index in surrogates else [index]
+            if index not in surrogates:
+                suspects[self._ops[index].name].append(index)
         behind = {name: self._behind(results) & tested for name, results in suspects.items()}
         # A wrong function spoils all weights before it. So each is tested on those that no earlier function follows.
         for name in sorted(filter(behind.get, behind), key=lambda name: -len(behind[name])):

@@ -46,7 +46,7 @@ def run(train):
 
 
 def main(models, entries, sandbox, seed):
-    """Alarms that the plain survey knows are left out. Returns 1 if there is another."""
+    """Known alarms are left out. Returns 1 if there is another."""
     outcomes, diagnosed, alarmed = Counter(), 0, 0
     for name, train in models.items():
         with sandbox():

@@ -15,6 +15,7 @@ class Entry:
     severity: str
     params: str | list
     reason: str
+    diagnose: bool = False
 
     def covers(self, finding):
         """Every parameter must match, so that an alarm which spreads is new. One with no parameters needs "*"."""

@@ -185,7 +185,8 @@ def main():
         return experiments.main({name: models[name] for name in names}, entries, sandbox, args.seed)
     results = []
     for name in names:
-        results.append(run(name, models[name], entries.get(name, []), seed=args.seed, plain=args.plain))
+        expected = [entry for entry in entries.get(name, []) if not entry.diagnose]
+        results.append(run(name, models[name], expected, seed=args.seed, plain=args.plain))
         show(results[-1], notes=args.notes)
     print()
     for label, value in totals(results).items():
