@@ -38,9 +38,7 @@ def _contained(hook: Hook) -> Hook:
 
     @wraps(hook)
     def contained(self: _Monitor, *args: Any, **kwargs: Any) -> Any:
-        with self._results.boundary.guard(WHOLE):
-            return hook(self, *args, **kwargs)
-        return None
+        return self._results.boundary.run(WHOLE, hook, self, *args, **kwargs)
 
     return cast(Hook, contained)
 

@@ -43,27 +43,8 @@ WHOLE = "GradWatch"
 _log = logging.getLogger("lightning_gradwatch")
 
 
-class _Guard:
-    """A class is several times faster than `contextmanager`, and every hook enters one."""
-
-    __slots__ = ("_boundary", "_part")
-
-    def __init__(self, boundary: Boundary, part: str) -> None:
-        self._boundary = boundary
-        self._part = part
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, GradWatchError):
-            return False
-        self._boundary.fail(self._part, error)
-        return True
-
-
 class Boundary:
-    """Everything that torch or Lightning calls runs under `guard`, or hands its exception to `fail`."""
+    """Everything that torch or Lightning calls goes through `run`, or hands its exception to `fail`."""
 
     def __init__(self) -> None:
         self.failures: dict[str, Finding] = {}
@@ -75,15 +56,15 @@ class Boundary:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(Boundary()), "failures": self.failures}
 
-    def guard(self, part: str) -> _Guard:
-        """Return a context manager that turns an exception of ours into a failure of `part`."""
-        return _Guard(self, part)
-
-    def run(self, part: str, action: Callable[..., T], *args: Any) -> T | None:
-        """Call a function under `guard`. Returns None if it fails."""
-        with _Guard(self, part):
-            return action(*args)
-        return None
+    def run(self, part: str, action: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
+        """Call a function, and turn an exception of ours into a failure of `part`. Returns None if it fails."""
+        try:
+            return action(*args, **kwargs)
+        except GradWatchError:
+            raise
+        except Exception as error:
+            self.fail(part, error)
+            return None
 
     def fail(self, part: str, error: Exception) -> None:
         _log.debug("%s failed", part, exc_info=error)

@@ -162,8 +162,7 @@ class Watcher:
             action = partial(self.end, syncs=True) if batch_ends_step else self._sync_in_mid_step
             self.exchange.end_step_together(action)
         elif batch_ends_step:
-            with self._boundary.guard(WHOLE):
-                self.end()
+            self._boundary.run(WHOLE, self.end)
 
     def end(self, *, syncs: bool = False) -> None:
         """The last batch of a step is over."""
@@ -260,13 +259,11 @@ class Watcher:
         self._boundary.on_failure = None
 
     def _listen(self, hook: hooks.CallHook, method: hooks.Listener) -> None:
-        def contained(*args: Any, **kwargs: Any) -> Any:
-            with self._boundary.guard(WHOLE):
-                return None if self.run.detach_if_abandoned() or self.run.is_paused() else method(*args, **kwargs)
-            return None
+        def unless_paused(*args: Any, **kwargs: Any) -> Any:
+            return None if self.run.detach_if_abandoned() or self.run.is_paused() else method(*args, **kwargs)
 
-        self._listeners[hook] = contained
-        hook.add(contained)
+        self._listeners[hook] = partial(self._boundary.run, WHOLE, unless_paused)
+        hook.add(self._listeners[hook])
 
     def _backward_is_called(self, roots: Sequence[Any], *args: Any, accumulate_grad: bool = False, **more: Any) -> Any:
         """`autograd.grad` does not accumulate, and reentrant checkpointing runs a pass inside another."""
@@ -396,12 +393,9 @@ class Watcher:
     def _publish(self, record: StepRecord | None, *, log: bool, ends_epoch: bool) -> None:
         if record:
             self._boundary.run(_LOGGING, self.publisher.history.note, record)
-        with self._boundary.guard(_LOGGING), self._stopwatch.running(OUTPUTS):
-            publish = partial(self.publisher.publish, self._step, log=log, ends_epoch=ends_epoch)
-            if self.exchange:
-                self.exchange.publish(publish)
-            else:
-                publish()
+        publish = partial(self.publisher.publish, self._step, log=log, ends_epoch=ends_epoch)
+        with self._stopwatch.running(OUTPUTS):
+            self._boundary.run(_LOGGING, partial(self.exchange.publish, publish) if self.exchange else publish)
 
     def _complete_the_history(self) -> None:
         """The run may have ended between two records. A device that has failed or hangs must not be waited for."""

@@ -31,39 +31,39 @@ class StepHooks:
 
     def __init__(self, listener: StepListener, boundary: Boundary, *, in_compiled_code: bool) -> None:
         self._listener = listener
-        self._boundary = boundary
         self._open: list[Optimizer | None] = []
         """The steps now running. None stands for a closure, in which a step is a new one and not a nested one."""
         self._after_closure: Callable[[Optimizer], None] = partial(boundary.run, WHOLE, listener.before_update)
         if in_compiled_code:
             self._after_closure = torch.compiler.disable(self._after_closure)
         self._thread = threading.get_ident()
-        hooks.BEFORE_STEP.add(self._starts, in_compiled_code=in_compiled_code, any_thread=True)
-        hooks.AFTER_STEP.add(self._ends, in_compiled_code=in_compiled_code)
+        self._before = partial(boundary.run, WHOLE, self._starts)
+        self._after = partial(boundary.run, WHOLE, self._ends)
+        hooks.BEFORE_STEP.add(self._before, in_compiled_code=in_compiled_code, any_thread=True)
+        hooks.AFTER_STEP.add(self._after, in_compiled_code=in_compiled_code)
 
     def remove(self) -> None:
-        hooks.BEFORE_STEP.remove(self._starts)
-        hooks.AFTER_STEP.remove(self._ends)
+        hooks.BEFORE_STEP.remove(self._before)
+        hooks.AFTER_STEP.remove(self._after)
+        del self._before, self._after  # they refer back to this object, which would keep the model alive
 
     def _starts(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._boundary.guard(WHOLE):
-            if threading.get_ident() != self._thread:
-                if inside_backward():
-                    self._listener.update_in_backward(optimizer)
-                return None
-            if self._open:
-                self._forget_failed_steps(still_running=hooks.running_steps() - 1)
-            replaced = None
-            if not self._open or self._open[-1] is None:
-                if callable(closure := kwargs.get("closure")):
-                    replaced = args, {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
-                elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
-                    replaced = (args[0], partial(self._evaluate, optimizer, args[1])), kwargs
-                else:
-                    self._listener.before_update(optimizer)
-            self._open.append(optimizer)
-            return replaced
-        return None
+        if threading.get_ident() != self._thread:
+            if inside_backward():
+                self._listener.update_in_backward(optimizer)
+            return None
+        if self._open:
+            self._forget_failed_steps(still_running=hooks.running_steps() - 1)
+        replaced = None
+        if not self._open or self._open[-1] is None:
+            if callable(closure := kwargs.get("closure")):
+                replaced = args, {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
+            elif len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
+                replaced = (args[0], partial(self._evaluate, optimizer, args[1])), kwargs
+            else:
+                self._listener.before_update(optimizer)
+        self._open.append(optimizer)
+        return replaced
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         depth = len(self._open)
@@ -76,13 +76,12 @@ class StepHooks:
         return loss
 
     def _ends(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        with self._boundary.guard(WHOLE):
-            if len(self._open) > 1:
-                self._forget_failed_steps(still_running=hooks.running_steps())
-            if self._open:
-                self._open.pop()
-                if not self._open or self._open[-1] is None:
-                    self._listener.after_update(optimizer)
+        if len(self._open) > 1:
+            self._forget_failed_steps(still_running=hooks.running_steps())
+        if self._open:
+            self._open.pop()
+            if not self._open or self._open[-1] is None:
+                self._listener.after_update(optimizer)
 
     def forget_failed_steps(self) -> None:
         """Call it where no step can be running."""
