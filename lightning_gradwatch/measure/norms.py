@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +19,8 @@ from .transfer import Array, Reading
 
 _kind = attrgetter("dtype", "device", "layout")
 _NARROW = (torch.float16, torch.bfloat16)
+_MIN_STACKED, _LARGEST_STACKED = 8, 4096
+"""Stacking pays for so many tensors of up to so many values."""
 
 
 def norms_or_none(tensors: Sequence[Tensor | None]) -> Floats:
@@ -55,18 +58,45 @@ def read_squares(weights: Sequence[Tensor]) -> Reading[Floats]:
     return Reading(lambda found: np.bincount(np.array(rows, np.int64), found, count).astype(np.float64), squares)
 
 
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether `plain_norms` can read these tensors."""
+class FusedNorms:
+    """Takes the norms of dense tensors of one dtype on one device, and later of others that are shaped like them.
+
+    The CPU has no fused kernel, and a call there costs more than reading a small tensor. So small tensors of one shape
+    are stacked, and read in one call.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._wider = {"dtype": torch.float32} if tensors[0].dtype in _NARROW else {}
+        alike = defaultdict(list)
+        for position, tensor in enumerate(tensors if tensors[0].is_cpu else ()):
+            alike[tensor.shape].append(position)
+        self._stacks = []
+        for shape, members in alike.items():
+            if len(members) >= _MIN_STACKED and 0 < shape.numel() <= _LARGEST_STACKED:
+                rows = block_size(tensors[0]) // shape.numel()
+                self._stacks += [members[start : start + rows] for start in range(0, len(members), rows)]
+        stacked = list(chain.from_iterable(self._stacks))
+        self._others = sorted(set(range(len(tensors))).difference(stacked))
+        self._order = np.argsort(stacked + self._others)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not self._stacks or len(tensors) != len(self._order):
+            return torch.stack(foreach_norm(tensors, 2, **self._wider))
+        stacks = (torch.stack([tensors[at] for at in members]).reshape(len(members), -1) for members in self._stacks)
+        norms = [torch.linalg.vector_norm(stack, dim=1, **self._wider) for stack in stacks]
+        if self._others:
+            norms.append(torch.stack(foreach_norm([tensors[at] for at in self._others], 2, **self._wider)))
+        return torch.cat(norms)[self._order]
+
+
+def plain_reader(tensors: Sequence[Tensor]) -> FusedNorms | None:
+    """Return a reader with nothing to sort first, if the tensors are dense and of one wide dtype on one device."""
     kinds = set(map(_kind, tensors))
     if len(kinds) != 1 or any(tensor.requires_grad or 0 in tensor.shape for tensor in tensors):
-        return False
+        return None
     dtype, _, layout = kinds.pop()
-    return layout is torch.strided and not tensors[0].is_mps and dtype in (torch.float32, torch.float64)
-
-
-def plain_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """`read_norms` for dense tensors of one full-precision dtype on one device, with nothing to sort first."""
-    return torch.stack(foreach_norm(tensors))
+    is_plain = layout is torch.strided and not tensors[0].is_mps and dtype in (torch.float32, torch.float64)
+    return FusedNorms(tensors) if is_plain else None
 
 
 def _norms_of_alike(tensors: list[Any]) -> tuple[list[int] | None, list[Tensor]]:
@@ -80,7 +110,7 @@ def _norms_of_alike(tensors: list[Any]) -> tuple[list[int] | None, list[Tensor]]
     if first.is_mps or (narrow and first.is_cpu and max(map(Tensor.numel, tensors)) > block_size(first)):
         rows, squares = _squares_by_block(tensors)
         return rows, [torch.cat(squares).sqrt_()] if squares else []
-    return None, [torch.stack(foreach_norm(tensors, 2, dtype=torch.float32) if narrow else foreach_norm(tensors))]
+    return None, [FusedNorms(tensors)(tensors)]
 
 
 def _squares_by_block(tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..compat.modules import held_by
 from ..compat.tensors import NO_VERSION, version_of
 from ..distributed.shards import TensorSource
-from ..measure.norms import are_plain, norms_or_none, plain_norms, read_norms
+from ..measure.norms import FusedNorms, norms_or_none, plain_reader, read_norms
 from ..measure.readable import measurable
 from ..measure.statistics import exact_norms
 from ..measure.transfer import Reading
@@ -79,7 +79,7 @@ class GradReader:
         self._source = source
         self._present: list[bool] = []
         self._zeros: list[int] = []
-        self._are_plain = False
+        self._plain_norms: FusedNorms | None = None
         self._too_small: dict[int, float] = {}
         self._gaps = False
         self.rebuild()
@@ -138,10 +138,10 @@ class GradReader:
             self._arrange(grads, kinds)
         grads = self._to_read(grads, scale)
         try:
-            norms = plain_norms(grads).tolist() if self._are_plain else norms_or_none(grads).tolist()
-        except RuntimeError:  # a gradient has changed its layout or device
+            norms = (self._plain_norms or norms_or_none)(grads).tolist()
+        except RuntimeError:  # a gradient has changed its layout, shape or device
             norms = norms_or_none(grads).tolist()
-            self.usual = False
+            self.usual, self._kinds = False, []
         self.phase = Phase.MEASURED
         self.take(norms, scale)
 
@@ -152,7 +152,7 @@ class GradReader:
             return None
         grads = self._to_read(grads, scale)
         try:
-            reading = Reading(np.asarray, [plain_norms(grads)]) if self._are_plain else read_norms(grads)
+            reading = Reading(np.asarray, [self._plain_norms(grads)]) if self._plain_norms else read_norms(grads)
         except RuntimeError:
             return None
         reading.send()
@@ -272,7 +272,7 @@ class GradReader:
         self._present = [grad is not None for grad in grads]
         self._gaps = not all(self._present)
         self._too_small = {}
-        self._are_plain = are_plain([grad for grad in grads if grad is not None])
+        self._plain_norms = plain_reader([grad for grad in grads if grad is not None])
 
 
 def _number(setting: Any) -> float:

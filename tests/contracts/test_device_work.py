@@ -22,9 +22,11 @@ from lightning_gradwatch.trace.tracer import Tracer
 TRANSFERS = ("tolist", "item", "numpy", "__float__", "__bool__", "__int__")
 
 
-@pytest.mark.parametrize("layers", [1, 40])
-def test_an_ordinary_step_makes_one_transfer_whatever_the_size(layers):
-    assert added_calls(lambda: stack(layers))[23:37] == [ORDINARY] * 14
+def test_an_ordinary_step_makes_one_transfer_and_the_same_calls_whatever_the_size():
+    assert added_calls(lambda: stack(1))[23:37] == [ORDINARY] * 14
+    some, many = (added_calls(lambda n=layers: stack(n))[23:37] for layers in (10, 40))
+    assert some == many == [many[0]] * 14
+    assert sum(many[0][name] for name in TRANSFERS) == 1
 
 
 def test_the_steps_in_between_make_no_call():
