@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, Template
 
 from ..findings import Finding, Severity
 from ..naming import NameTree, format_number, listing, spans_of
@@ -109,7 +108,9 @@ def render(status: Status) -> str:
 
 
 @cache
-def _template() -> Template:
+def _template() -> Any:
+    from jinja2 import Environment, PackageLoader
+
     loader = PackageLoader("lightning_gradwatch", "outputs")
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals.update(columns=STAT_NAMES, figure=format_number, default=DEFAULT)
