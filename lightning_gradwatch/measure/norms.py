@@ -81,11 +81,11 @@ class FusedNorms:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._stacks or len(tensors) != len(self._order):
-            return torch.stack(foreach_norm(tensors, 2, **self._wider))
+            return torch.stack(foreach_norm(tensors, **self._wider))
         stacks = (torch.stack([tensors[at] for at in members]).reshape(len(members), -1) for members in self._stacks)
         norms = [torch.linalg.vector_norm(stack, dim=1, **self._wider) for stack in stacks]
         if self._others:
-            norms.append(torch.stack(foreach_norm([tensors[at] for at in self._others], 2, **self._wider)))
+            norms.append(torch.stack(foreach_norm([tensors[at] for at in self._others], **self._wider)))
         return torch.cat(norms)[self._order]
 
 
