@@ -22,11 +22,13 @@ from lightning_gradwatch.trace.tracer import Tracer
 TRANSFERS = ("tolist", "item", "numpy", "__float__", "__bool__", "__int__")
 
 
-def test_an_ordinary_step_makes_one_transfer_and_the_same_calls_whatever_the_size():
-    assert added_calls(lambda: stack(1))[23:37] == [ORDINARY] * 14
-    some, many = (added_calls(lambda n=layers: stack(n))[23:37] for layers in (10, 40))
-    assert some == many == [many[0]] * 14
-    assert sum(many[0][name] for name in TRANSFERS) == 1
+# The blocks' weights make one stack and their biases another. The other tensors share the fused norm.
+STACKED = ORDINARY + Counter({"stack": 2, "reshape": 2, "linalg_vector_norm": 2, "cat": 1, "__getitem__": 1})
+
+
+@pytest.mark.parametrize(("layers", "calls"), [(1, ORDINARY), (10, STACKED), (40, STACKED)])
+def test_an_ordinary_step_makes_one_transfer_whatever_the_size(layers, calls):
+    assert added_calls(lambda: stack(layers))[23:37] == [calls] * 14
 
 
 def test_the_steps_in_between_make_no_call():

@@ -161,7 +161,8 @@ def test_a_report_of_schema_1_opens_and_no_field_has_gone(name, model):
         assert all(again[key] == value for key, value in item.items() if not isinstance(value, dict))
     fit(model(), GradWatch(report=".", skip_nonfinite=True), steps=15)
     for optimizer in stored.get("setup", {}).get("optimizers", ()):
-        optimizer["groups"] = [{"lr": group["lr"]} for group in optimizer["groups"]]  # torch decides the other keys
+        known = getattr(torch.optim, optimizer["name"])([torch.zeros(1)]).defaults  # an older torch has fewer settings
+        optimizer["groups"] = [{key: group[key] for key in group if key in known} for group in optimizer["groups"]]
     assert shape(stored) <= shape(json.loads(Path("report.json").read_text()))
 
 
