@@ -94,7 +94,7 @@ class watch:
         try:
             if kind is None:
                 loop.boundary.run(WHOLE, loop.end_last_step)
-            loop.boundary.run(WHOLE, partial(loop.finish, failed=kind is not None, cause=error))
+            loop.boundary.run(WHOLE, loop.finish, failed=kind is not None, cause=error)
         finally:
             loop.boundary.run(WHOLE, loop.detach)
 
