@@ -2,7 +2,6 @@ import gc
 import logging
 import os
 import runpy
-import sys
 from pathlib import Path
 
 os.environ.update(
@@ -50,12 +49,6 @@ def pytest_runtest_setup(item):
     model = getattr(item, "callspec", None) and item.callspec.params.get("model")
     if support.SIMULATOR and (reason := getattr(model, "only_on_the_cpu", "")):
         pytest.skip(reason)
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """As if matplotlib were not installed. Drawing takes longer than a small fit."""
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
 
 
 @pytest.fixture(autouse=True)

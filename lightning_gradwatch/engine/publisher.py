@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
-from ..errors import Boundary, warn
+from ..errors import Boundary
 from ..findings import Severity, without_secrets, worst_first
 from ..ledger.check import turned_off
 from ..ledger.entry import State
 from ..ledger.ledger import Ledger
 from ..observe.state import LiveModel, Measurements
 from ..options.schema import Options, Setting
-from ..outputs import plots
 from ..outputs.scalars import CLIP_FRACTION, EPOCH_KEYS, LARGEST_NORM, EpochSummary, Statistics, optimizer_key
 from ..outputs.sink import Delivery, Sink
 from ..outputs.status import Cost, Status, Verdict
@@ -51,7 +50,6 @@ class Publisher:
         self._ledger = ledger
         self._boundary = boundary
         self._delivery = Delivery(sinks)
-        self._draws = any(sink.draws for sink in sinks)
         self._cost = cost
         self.incomplete = self.interrupted = False
         self.hidden = set(live.run.unseen)
@@ -91,8 +89,6 @@ class Publisher:
         self._send(status, log=self._last_log != step, ends_epoch=True)
         self._delivery.pictures(status)
         self._delivery.finish(status)
-        if self._draws and self._options.verbose and not plots.can_draw():
-            warn(f"GradWatch: {plots.HINT}")
 
     def finish_again(self, sinks: Sequence[Sink], options: Options, step: int, *, failed: bool) -> None:
         """Report to other outputs, after experiments have added their findings. The fit's cost no longer says much."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 import math
 from functools import cache
 from typing import Any
@@ -15,17 +16,17 @@ from ..record.history import GRADIENT, UPDATE, WEIGHT
 from ..record.norms import SPIKE_COLUMNS
 from ..record.stats import STAT_NAMES
 from ..record.tables import typical_levels
-from . import json_report
-from .plots import HINT, can_draw
+from . import charts, curves, json_report
 from .status import Status
 
 _MAX_NAMES = 12
 
 
 def render(status: Status) -> str:
-    pictures = {"flow": _embedded(status.flow_picture), "curves": _embedded(status.curves_picture)}
+    onsets = curves.onsets(status.findings)
+    over_time = {"onsets": onsets, "charts": curves.charts(status.timeline, status.kept_step, onsets), "area": charts}
     tables = {"rows": _rows(status), "parts": _parts(status), "setup": _setup(status)}
-    return _template().render(status=status, hint="" if can_draw() else HINT, **pictures, **tables)
+    return _template().render(status=status, flow=_embedded_flow(status), **over_time, **tables)
 
 
 @cache
@@ -38,8 +39,12 @@ def _template() -> Any:
     return environment.get_template("report.html")
 
 
-def _embedded(png: bytes | None) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode() if png else ""
+def _embedded_flow(status: Status) -> str:
+    if status.flow_picture is None:
+        return ""
+    png = io.BytesIO()
+    status.flow_picture.save(png, "png")
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def _rows(status: Status) -> list[dict[str, Any]]:

@@ -22,8 +22,6 @@ _LONGEST_KEY = 230
 class MlflowSink(LoggerSink):
     """Writes to an `MLFlowLogger`."""
 
-    draws = True
-
     _is_cleared = False
 
     def scalars(self, values: Mapping[str, float], status: Status) -> None:

@@ -19,8 +19,6 @@ _BYTES_UP_TO_THE_ID = 256
 class ReportFiles(Sink):
     """Rewrites `report.json` whenever the findings change, and both reports whenever pictures are drawn."""
 
-    draws = True
-
     def __init__(self, path: str | Callable[[], str]) -> None:
         """Working out a logger's folder may need its server, so that waits for the first write."""
         self.name = path if isinstance(path, str) else "the folder of the reports"

@@ -16,8 +16,6 @@ class Sink:
     """An output overrides the events that it cares for. One that raises gives a warning, and is tried again later."""
 
     name = "an output"
-    draws = False
-    """The output shows the picture of the gradient flow."""
     report = ""
     """Where the output has written the HTML report."""
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -20,7 +20,10 @@ from ..record.arrays import Mask
 from ..record.history import LossHistory, Point, Timeline
 from ..record.params import Params
 from ..record.stats import StatsTable
-from . import curves, plots
+from .layer_map import layer_map
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _NOTICEABLE_SHARE, _NOTICEABLE_SECONDS = 0.05, 10.0
 """In a run that loses less time, the share is mostly that of the first traces and the last report."""
@@ -201,12 +204,11 @@ class Status:
         return np.array([", ".join(dict.fromkeys(flagged.get(name, ()))) for name in self.table.names], str)
 
     @cached_property
-    def flow_picture(self) -> bytes | None:
-        return plots.draw(self.timeline, self.table, self.flags)
+    def flow_picture(self) -> Image | None:
+        from .layer_picture import paint  # the commands, and a run without a report, need no Pillow
 
-    @cached_property
-    def curves_picture(self) -> bytes | None:
-        return curves.draw(self.timeline, self.findings, self.kept_step)
+        layers = layer_map(self.timeline.params, self.table, self.flags)
+        return paint(layers) if layers else None
 
     @cached_property
     def kept_step(self) -> int | None:

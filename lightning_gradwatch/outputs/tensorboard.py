@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compat.loggers import only_forwards_to_torchs_writer, write_as_one_event
 from ..findings import Finding
 from ..options.schema import Options
 from . import loggers
@@ -22,8 +22,6 @@ _FLAGS = "gradwatch/flags/"
 
 class TensorBoardSink(LoggerSink):
     """Writes to a `TensorBoardLogger`."""
-
-    draws = True
 
     def __init__(self, logger: Any, options: Options) -> None:
         super().__init__(logger, options)
@@ -44,7 +42,11 @@ class TensorBoardSink(LoggerSink):
                 figures = edges[0], edges[-1], total, histogram.total, histogram.squares
                 write = self.logger.experiment.add_histogram_raw
                 write(f"gradwatch/{name}", *figures, edges[1:], counts, status.logged_step)
-        super().scalars({_tag_of(key): value for key, value in row.items()}, status)
+        by_tag = {_tag_of(key): value for key, value in row.items()}
+        if only_forwards_to_torchs_writer(self.logger):
+            write_as_one_event(self.logger, by_tag, status.logged_step)
+        else:
+            super().scalars(by_tag, status)
 
     def _without_idle_flags(self, values: Mapping[str, float], step: int) -> dict[str, float]:
         """A flag is written from the step on which it is first raised, after its last zero."""
@@ -67,10 +69,8 @@ class TensorBoardSink(LoggerSink):
         self.logger.experiment.flush()
 
     def pictures(self, status: Status) -> None:
-        if png := status.flow_picture:
-            from PIL import Image
-
-            pixels = np.array(Image.open(io.BytesIO(png)).convert("RGB"))
+        if status.flow_picture:
+            pixels = np.array(status.flow_picture)
             self.logger.experiment.add_image("gradwatch/gradient_flow", pixels, status.logged_step, dataformats="HWC")
 
     def finish(self, status: Status) -> None:

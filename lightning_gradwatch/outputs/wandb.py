@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,8 +29,6 @@ class WandbSink(LoggerSink):
     W&B counts each committed row as a step, and drops a row whose `step=` lies behind that count. So our values are
     logged with `commit=False`, and are stored with the run's next row, whoever commits it. They bring their own x-axis.
     """
-
-    draws = True
 
     def __init__(self, logger: Any, options: Options) -> None:
         super().__init__(logger, options)
@@ -83,10 +80,8 @@ class WandbSink(LoggerSink):
 
         if self.options.report:
             self._add_to_the_next_row({"gradwatch/report": wandb.Html(html_report.render(status), inject=False)})
-        if png := status.flow_picture:
-            from PIL import Image
-
-            image = wandb.Image(Image.open(io.BytesIO(png)), caption=status.verdict.text)
+        if status.flow_picture:
+            image = wandb.Image(status.flow_picture, caption=status.verdict.text)
             self._add_to_the_next_row({"gradwatch/gradient_flow": image})
 
     def finish(self, status: Status) -> None:

@@ -22,7 +22,6 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from lightning_gradwatch import GradStatsMonitor, GradWatch
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
 SCHEMA_1 = Path(__file__).parents[1] / "fixtures" / "report_1.json"
 
 
@@ -89,7 +88,7 @@ def test_the_commands_import_neither_torch_nor_lightning():
         done = subprocess.run(line, capture_output=True, text=True)
         imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
         assert "1 error" in done.stdout
-        assert imported & {"json", "torch", "lightning", "pytorch_lightning", "matplotlib"} == {"json"}
+        assert imported & {"json", "torch", "lightning", "pytorch_lightning", "PIL"} == {"json"}
 
 
 def test_a_name_stays_text_on_any_terminal():

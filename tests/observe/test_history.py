@@ -16,8 +16,6 @@ from support import Cut, Logging, MemoryLogger, NanAt, TwoOptimizers, fit, resum
 from lightning_gradwatch import GradWatch, GradWatchError, watch
 from lightning_gradwatch.record.history import GRADIENT, Curve, ParamHistory
 
-pytestmark = [pytest.mark.usefixtures("no_pictures"), pytest.mark.filterwarnings("ignore:.*need matplotlib")]
-
 
 def report(path="out/report.json"):
     return json.loads(Path(path).read_text())

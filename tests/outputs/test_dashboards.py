@@ -60,6 +60,22 @@ def test_tensorboard(package):
     assert stored.Scalars("gradwatch_layers_grad_norm/head")[-1].value > 0
 
 
+def test_a_loggers_prefix_and_its_own_log_metrics_are_honoured():
+    class Doubling(TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics({key: 2 * value for key, value in metrics.items()}, step)
+
+    def norms(logger, tag="gradwatch/grad_norm"):
+        torch.manual_seed(0)
+        fit(Net(), logger=logger, log_every_n_steps=10)
+        return np.array([event.value for event in events(logger).Scalars(tag)])
+
+    plain = norms(TensorBoardLogger("."))
+    assert len(plain) == 4
+    assert norms(TensorBoardLogger(".", prefix="a"), "a-gradwatch/grad_norm") == pytest.approx(plain)
+    assert norms(Doubling(".")) == pytest.approx(2 * plain)
+
+
 def test_strict_mode_flushes_first_and_counts_nonfinite_values():
     logger = TensorBoardLogger(".")
     with pytest.raises(GradWatchError):

@@ -1,5 +1,4 @@
 import json
-import sys
 import warnings
 from pathlib import Path
 
@@ -53,16 +52,6 @@ def test_a_folder_that_cannot_be_written_costs_one_warning():
         fit(Cut(), GradWatch(report="file/below"), logger=logger)
     assert sum("GradWatch cannot write to file/below" in str(warning.message) for warning in caught) == 1
     assert logger.curve("gradwatch/errors")[29] == 1
-
-
-def test_without_matplotlib_only_the_pictures_are_missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.warns(UserWarning, match="pictures need matplotlib") as caught:
-        fit(Cut(), GradWatch(report="out"))
-    assert sum("matplotlib" in str(warning.message) for warning in caught) == 1
-    page = Path("out/report.html").read_text()
-    assert "encoder gets no gradient" in page
-    assert "<img" not in page
 
 
 def test_a_remote_folder_whose_name_looks_like_a_pattern():

@@ -46,7 +46,7 @@ def test_every_package_that_is_imported_is_declared():
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names])
     }
     declared = {re.match(r"\w+", line)[0] for line in metadata.requires("lightning-gradwatch")}
-    assert imported - sys.stdlib_module_names - declared <= {"PIL", "tomllib"}, "with matplotlib, and Python 3.11"
+    assert imported - sys.stdlib_module_names - declared <= {"PIL", "tomllib"}, "from pillow, and Python 3.11"
 
 
 @pytest.mark.parametrize(

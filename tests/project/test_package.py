@@ -25,7 +25,7 @@ print(lightning_gradwatch.autoload.callbacks(), "torch" in sys.modules)
 import lightning
 before = set(sys.modules)
 from lightning_gradwatch import *
-print(sorted({"wandb", "mlflow", "tensorboard", "tensorboardX", "matplotlib", "jinja2"} & set(sys.modules) - before))
+print(sorted({"wandb", "mlflow", "tensorboard", "tensorboardX", "PIL", "jinja2"} & set(sys.modules) - before))
 """
     assert python("-c", code).splitlines() == ["[] False", "[]"]
 
