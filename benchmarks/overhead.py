@@ -16,6 +16,7 @@ from lightning.pytorch.loggers import Logger
 from watchers import WATCHERS
 
 LOG_EVERY = 50
+PEERS = ("control", "floor", "grad_norm", "wandb.watch", "torcheck")
 # The model, the steps between logging steps while measuring, and the rounds.
 SHAPES = {
     "tiny": (partial(models.residual, 3, 64, 32), LOG_EVERY, 15),
@@ -131,7 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES)[:-1])
-    parser.add_argument("--watchers", nargs="*", choices=list(WATCHERS)[1:], default=list(WATCHERS)[1:])
+    parser.add_argument("--watchers", nargs="*", choices=list(WATCHERS)[1:], default=[*PEERS, "histograms"])
     parser.add_argument("--no-scaling", action="store_true")
     args = parser.parse_args()
     hush()

@@ -33,14 +33,17 @@ class Torcheck(L.Callback):
 
 
 class WandbWatch(L.Callback):
+    """Joins the logger's run, if there is one."""
+
     def on_train_start(self, trainer, module):
         import wandb
 
-        self.run = wandb.init(dir=trainer.default_root_dir, mode="offline")
-        self.run.watch(module.net, log="all", log_freq=trainer.log_every_n_steps)
+        self.own_run = None if wandb.run else wandb.init(dir=trainer.default_root_dir, mode="offline")
+        wandb.run.watch(module.net, log="all", log_freq=trainer.log_every_n_steps)
 
     def on_train_end(self, trainer, module):
-        self.run.finish()
+        if self.own_run:
+            self.own_run.finish()
 
 
 WATCHERS = {
@@ -48,6 +51,7 @@ WATCHERS = {
     "control": L.Callback,
     "floor": Floor,
     "GradWatch": gradwatch,
+    "strict": lambda: gradwatch(strict=True),
     "histograms": lambda: gradwatch(histograms=True),
     "grad_norm": GradNorm,
     "wandb.watch": WandbWatch,

@@ -7,7 +7,8 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import astuple, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -32,6 +33,7 @@ from .watcher import Watcher
 
 _POINT = np.dtype("<i8, <i8, <i8, <f8, <f8, <f8, ?")
 """The fields of a `Point`, in their order."""
+_fields_of_a_point = attrgetter(*(part.name for part in fields(Point)))
 _STORED_KINDS = {"": [GRADIENT, UPDATE], "weight_": [WEIGHT]}
 """The prefix of the keys for each kind of level. A checkpoint may lack the weights."""
 
@@ -86,7 +88,7 @@ def restore_timeline(timeline: Timeline, saved: Timeline, slots: Sequence[int]) 
 def _dump_part(part: Curve | Distribution) -> Any:
     if isinstance(part, Distribution):
         return _packed(list(part.counts.items()), "<i8")
-    return {"widest": part.widest, "points": _packed(list(map(astuple, part.bins.values())), _POINT)}
+    return {"widest": part.widest, "points": _packed(list(map(_fields_of_a_point, part.bins.values())), _POINT)}
 
 
 def _parse_part(kind: type, saved: Any) -> Curve | Distribution:

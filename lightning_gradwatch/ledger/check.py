@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -89,6 +90,7 @@ class Check(ABC):
         self.memory = memory
 
     @classmethod
+    @cache
     def facts(cls) -> frozenset[Fact]:
         """All the evidence that the check reads."""
         return cls.needs | cls.needs_in_part | cls.uses

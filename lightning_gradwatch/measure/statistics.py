@@ -90,4 +90,4 @@ def _unscaled(scaled: Array) -> Floats:
 
 
 def exact_norms(tensors: Sequence[Tensor | None]) -> Floats:
-    return np.sqrt(sums(tensors)[:, SQUARES])
+    return np.sqrt(sums(tensors)[:, SQUARES]) if tensors else np.zeros(0)

@@ -136,11 +136,7 @@ class OptimizerHistory:
         params.dropped[slots] = False
         by_step = np.log10(rms(rows[:, fed], params.size[slots]))
         self._sizes.add(GRADIENT, steps, slots, by_step)
-        levels = by_step.mean(0)
-        earlier = params.log10_rms[slots]
-        params.log10_rms[slots] = np.where(np.isnan(earlier), levels, levels + (earlier - levels) * _SMOOTHING**count)
-        params.best[slots] = np.fmax(params.best[slots], params.log10_rms[slots])
-        params.first[slots] = np.where(np.isnan(earlier), levels, params.first[slots])
+        self._follow_levels(slots, by_step)
 
         if len(slots) < len(self.slots):
             absences = np.where(self._pattern == 0, GradState.ZERO, GradState.NONE)
@@ -155,6 +151,17 @@ class OptimizerHistory:
             params.absent[slots] += count
             if (left > 0).any():
                 self.alarm_at = self.steps - count + int(left[left > 0].min())
+
+    def _follow_levels(self, slots: Ints, by_step: Floats) -> None:
+        """Take a moving average through all the rows, so that it does not matter when they are folded."""
+        params = self.params
+        is_new = np.isnan(params.log10_rms[slots])
+        start = np.where(is_new, by_step[0], params.log10_rms[slots])
+        decay = _SMOOTHING ** np.arange(1, len(by_step) + 1)[:, None]
+        levels = decay * (start + (1 - _SMOOTHING) * np.cumsum(by_step / decay, 0))
+        params.log10_rms[slots] = levels[-1]
+        params.best[slots] = np.fmax(params.best[slots], levels.max(0))
+        params.first[slots[is_new]] = start[is_new]
 
     def _follow_spells(self, zero: Ints, fed: Ints, steps: list[int]) -> None:
         """A spell of zeros ends once the gradient is there for a few steps in a row, or for most of the spell."""

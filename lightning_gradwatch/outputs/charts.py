@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from ..naming import format_number
+from ..record.arrays import Floats
 from ..record.history import Point
 
 WIDTH, HEIGHT = 510, 222
@@ -31,9 +35,9 @@ class Axis:
     is_logarithmic: bool = False
     is_whole: bool = False
 
-    def __call__(self, value: float) -> float:
-        value = max(-LARGEST, min(value, LARGEST))
-        return self._pixel(math.log10(value) if self.is_logarithmic else value)
+    def __call__(self, values: npt.ArrayLike) -> Floats:
+        values = np.clip(np.array(values, float), -LARGEST, LARGEST)
+        return self._pixels(np.log10(values) if self.is_logarithmic else values)
 
     def ticks(self) -> list[tuple[float, str]]:
         """Return the pixel and the label of each tick. Ticks are 1, 2 or 5 times a power of ten apart."""
@@ -41,15 +45,16 @@ class Axis:
         power = 10.0 ** math.floor(math.log10(least_gap))
         gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_gap)
         values = [gap * count for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
-        return [(self._pixel(value), self._label(value)) for value in values]
+        return list(zip(self._pixels(np.array(values)).tolist(), map(self._label, values), strict=True))
 
     def _label(self, value: float) -> str:
         if self.is_logarithmic:
             return format_number(10**value)
         return f"{value:,.0f}" if self.is_whole else f"{value:.5g}"
 
-    def _pixel(self, value: float) -> float:
-        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+    @np.errstate(under="ignore")
+    def _pixels(self, values: Floats) -> Floats:
+        return np.round(self.start + (values - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
 
 def step_axis(first: int, last: int) -> Axis:
@@ -83,15 +88,17 @@ class Line(NamedTuple):
 
 def line_of(label: str, points: Sequence[Point], x: Axis, y: Axis) -> Line:
     """A point without a finite value leaves a gap."""
-
-    def places(stretch: Sequence[Point], value: Callable[[Point], float]) -> str:
-        return " ".join(f"{x((point.first_step + point.last_step) / 2)},{y(value(point))}" for point in stretch)
-
     means, bands = [], []
     for is_finite, group in groupby(points, lambda point: point.count > 0):
         if is_finite:
             stretch = list(group)
-            means.append(f"M{places(stretch, lambda point: point.mean)}")
-            upper, lower = places(stretch, lambda point: point.high), places(stretch[::-1], lambda point: point.low)
-            bands.append(f"M{upper} {lower}Z")
+            across = x([(point.first_step + point.last_step) / 2 for point in stretch])
+            mean, low, high = y([(point.mean, point.low, point.high) for point in stretch]).T
+            means.append(f"M{_places(across, mean)}")
+            if (low != high).any():
+                bands.append(f"M{_places(across, high)} {_places(across[::-1], low[::-1])}Z")
     return Line(label, "".join(means), "".join(bands), len(points) <= _FEW_POINTS)
+
+
+def _places(across: Floats, down: Floats) -> str:
+    return " ".join(map("{},{}".format, across.tolist(), down.tolist()))

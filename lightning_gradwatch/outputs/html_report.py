@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import math
 from functools import cache
 from typing import Any
@@ -16,17 +14,15 @@ from ..record.history import GRADIENT, UPDATE, WEIGHT
 from ..record.norms import SPIKE_COLUMNS
 from ..record.stats import STAT_NAMES
 from ..record.tables import typical_levels
-from . import charts, curves, json_report
+from . import charts, json_report
 from .status import Status
 
 _MAX_NAMES = 12
 
 
 def render(status: Status) -> str:
-    onsets = curves.onsets(status.findings)
-    over_time = {"onsets": onsets, "charts": curves.charts(status.timeline, status.kept_step, onsets), "area": charts}
     tables = {"rows": _rows(status), "parts": _parts(status), "setup": _setup(status)}
-    return _template().render(status=status, flow=_embedded_flow(status), **over_time, **tables)
+    return _template().render(status=status, onsets=status.onsets, charts=status.charts, area=charts, **tables)
 
 
 @cache
@@ -37,14 +33,6 @@ def _template() -> Any:
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals.update(columns=STAT_NAMES, spike_columns=SPIKE_COLUMNS, figure=format_number, default=DEFAULT)
     return environment.get_template("report.html")
-
-
-def _embedded_flow(status: Status) -> str:
-    if status.flow_picture is None:
-        return ""
-    png = io.BytesIO()
-    status.flow_picture.save(png, "png")
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def _rows(status: Status) -> list[dict[str, Any]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from ..record.arrays import Mask
 from ..record.history import LossHistory, Point, Timeline
 from ..record.params import Params
 from ..record.stats import StatsTable
+from . import curves
 from .layer_map import layer_map
 
 if TYPE_CHECKING:
@@ -209,6 +212,21 @@ class Status:
 
         layers = layer_map(self.timeline.params, self.table, self.flags)
         return paint(layers) if layers else None
+
+    @cached_property
+    def flow_as_base64(self) -> str:
+        png = io.BytesIO()
+        if self.flow_picture:
+            self.flow_picture.save(png, "png")
+        return base64.b64encode(png.getvalue()).decode()
+
+    @cached_property
+    def onsets(self) -> list[curves.Onset]:
+        return curves.onsets(self.findings)
+
+    @cached_property
+    def charts(self) -> list[curves.Chart]:
+        return curves.charts(self.timeline, self.kept_step, self.onsets)
 
     @cached_property
     def kept_step(self) -> int | None:

@@ -22,7 +22,7 @@ _MAX_NARROW_ROWS = 256
 _MAX_FOR_A_LINE, _MAX_PAIRS = 4, 256
 """Most candidates are masks and gates in a loop or a stack of layers. Which are part of the loss shows only later."""
 _MAX_BATCH_TENSORS = 8
-_SCORES = 1 << 16, 1 << 21
+_FEWEST_SCORES, _MOST_SCORES = 1 << 16, 1 << 21
 """The float32 copy of the logits is a small part of them, within these bounds."""
 _OTHER_LABELS = 8
 
@@ -92,7 +92,7 @@ class Samples:
         self._by_line[op.name, op.where] += 1
         pair = self._trace.pairs[index] = Pair(op.operands[0].op, op.operands[2].op)
         self._sample_extremes(pair, result, target)
-        rows = slice(None, None, sampling_stride(len(target), int(np.clip(_SCORES[0] // len(head), 16, _MAX_ROWS))))
+        rows = slice(None, None, sampling_stride(len(target), max(16, min(_FEWEST_SCORES // len(head), _MAX_ROWS))))
         scores = features[rows].to(head.dtype) @ head.T
         if (bias := _argument(op, tensors, "linear_bias")) is not None:
             scores += bias
@@ -110,9 +110,11 @@ class Samples:
         self._samples = []
 
         def fill(values: Array) -> None:
-            ends = np.cumsum([sample.numel() for *_, sample in samples], dtype=int)
-            for (holder, name, sample), part in zip(samples, np.split(values.astype(np.float64), ends), strict=False):
-                setattr(holder, name, part.reshape(len(sample), -1))
+            values, start = values.astype(np.float64), 0
+            for holder, name, sample in samples:
+                end = start + sample.numel()
+                setattr(holder, name, values[start:end].reshape(sample.shape[0], -1))
+                start = end
 
         return Reading(fill, [sample.flatten() for *_, sample in samples])
 
@@ -136,7 +138,7 @@ class Samples:
     def _sample_classes(self, pair: Pair, scores: Tensor, target: Tensor, weights: Tensor | None) -> None:
         """The classes lie along the second axis."""
         classes = pair.classes = scores.shape[1]
-        most_scores = int(np.clip(scores.numel() // 32, *_SCORES))
+        most_scores = max(_FEWEST_SCORES, min(scores.numel() // 32, _MOST_SCORES))
         most = max(16, min(most_scores // classes, _MAX_NARROW_ROWS * (1 if scores.ndim == 2 else 4)))
         most_rows = min(len(scores), most if scores.ndim == 2 else min(_MAX_ROWS, most // 4))
         rows, *positions = _slices(scores.shape[:1] + scores.shape[2:], most_rows, most // most_rows)

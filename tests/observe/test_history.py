@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from net import Net
 from support import Cut, Logging, MemoryLogger, NanAt, TwoOptimizers, fit, resumed, trainer_for
@@ -151,3 +151,18 @@ def test_each_of_several_optimizers_has_its_norm():
         )
     fit(Net(), GradWatch(report=False), logger=(logger := MemoryLogger()), steps=2)
     assert not any("optimizers" in key for key in logger.keys())  # noqa: SIM118
+
+
+def test_reading_the_history_in_mid_run_does_not_change_what_the_checks_see():
+    def levels(*, reads):
+        class Reader(Callback):
+            def on_train_batch_end(self, trainer, *args):
+                if reads:
+                    assert callback.history
+                self.params = callback._session.watcher.live.params
+
+        torch.manual_seed(0)
+        fit(Net(), callback := GradWatch(), reader := Reader(), steps=40)
+        return np.array([reader.params.log10_rms, reader.params.best, reader.params.first])
+
+    assert levels(reads=True) == pytest.approx(levels(reads=False))
