@@ -3,10 +3,14 @@ OLDEST_PYTHON ?= python3.10
 DEVICE ?= cpu
 BIN := .venv/bin
 SIMULATED := $(addprefix tests/,measure/test_devices.py measure/test_statistics.py checks/test_faults.py checks/test_healthy.py)
+# What `make test-gpu` runs, apart from the faulty and healthy models.
+ON_A_GPU := $(addprefix tests/,gpu nonfinite loops trainer/test_precision.py distributed/test_sharded_loop.py)
+GPU_TESTS := --gpu
+GPU_FITS := --device cuda --models gpt2
 QUICK := $(addprefix tests/,checks ledger observe measure loops options trace test_own_checks.py project/test_architecture.py project/test_check_pages.py)
 READY := .venv/.ready
 
-.PHONY: demo quick test lint test-deepspeed test-oldest test-newest survey bench bench-diagnose breakdown docs
+.PHONY: demo quick test lint test-gpu test-deepspeed test-oldest test-newest survey bench bench-diagnose breakdown docs
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -29,6 +33,13 @@ quick: lint
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not deepspeed" --ignore tests/measure/test_devices.py
 	$(BIN)/pytest -n 2 --dist worksteal --simulate mps --snapshot-warn-unused $(SIMULATED)
+	$(BIN)/pytest -n 2 --dist worksteal --simulate cuda -m "not processes" $(ON_A_GPU)
+
+# It installs nothing, as a machine with a GPU has its own torch and may have no network.
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	$(PYTHON) -m pytest $(GPU_TESTS) -n 4 -p no:syrupy -m "not processes" $(ON_A_GPU) tests/checks/test_faults.py tests/checks/test_healthy.py; \
+	passed=$$?; $(PYTHON) benchmarks/whole_fit.py $(GPU_FITS) --setups CSV --watchers GradWatch strict --rounds 2 && exit $$passed
 
 test-deepspeed: $(READY)
 	$(BIN)/pip install --quiet ninja deepspeed==0.20.3
@@ -62,6 +73,7 @@ survey: .venv-survey/.ready
 # torcheck pins an old torch, so it comes without its dependencies.
 bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps torcheck==1.0.1
+	$(BIN)/python benchmarks/whole_fit.py --device $(DEVICE)
 	$(BIN)/python benchmarks/overhead.py --device $(DEVICE)
 
 bench-diagnose: $(READY)

@@ -213,9 +213,9 @@ def main():
     for model in args.models:
         for setup in args.setups:
             best = best_seconds(TASKS[model], setup, args.watchers, args.device, args.rounds)
-            added = [f"{best[name] / best['none'] - 1:.0%}" if name in best else "" for name in args.watchers]
-            rows.append([model, setup, f"{best['none']:.1f}", *added])
-    table("Added to the wall time of a whole fit", ["Model", "Setup", "Seconds", *args.watchers], rows)
+            cells = {name: f"{taken:.2f} ({taken / best['none'] - 1:+.0%})" for name, taken in best.items()}
+            rows.append([model, setup, f"{best['none']:.2f}", *(cells.get(name, "") for name in args.watchers)])
+    table("Seconds for a whole fit", ["Model", "Setup", "Unwatched", *args.watchers], rows)
 
 
 if __name__ == "__main__":

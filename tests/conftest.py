@@ -3,6 +3,7 @@ import logging
 import os
 import runpy
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -36,6 +37,7 @@ for package in ("lightning.pytorch", "pytorch_lightning"):
 
 def pytest_addoption(parser):
     parser.addoption("--simulate", choices=["cuda", "mps", "arc"], help="train on the simulated accelerator")
+    parser.addoption("--gpu", action="store_true", help="train on the first CUDA device")
 
 
 def pytest_configure(config):
@@ -43,12 +45,33 @@ def pytest_configure(config):
         import simdevice  # which cannot be undone
 
         support.SIMULATOR = simdevice
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `diagnose` and `assert_trains` would take a GPU by themselves
+        return
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # for results that repeat
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"--gpu needs a CUDA device, and torch {torch.__version__} finds none")
+    support.USES_A_GPU = True
 
 
 def pytest_runtest_setup(item):
     model = getattr(item, "callspec", None) and item.callspec.params.get("model")
-    if support.SIMULATOR and (reason := getattr(model, "only_on_the_cpu", "")):
+    if support.device().type != "cpu" and (reason := getattr(model, "only_on_the_cpu", "")):
         pytest.skip(reason)
+    if support.SIMULATOR and (marker := item.get_closest_marker("not_simulated")):
+        pytest.skip(f"the simulated accelerator has no {marker.args[0]}")
+
+
+@pytest.fixture
+def one_rank():
+    """A process group of this process alone, which is enough to take the distributed routes."""
+    if support.USES_A_GPU:
+        torch.cuda.set_device(support.device())
+    backend = "nccl" if support.USES_A_GPU else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with patch.dict(os.environ):  # a strategy writes its ranks there
+        yield
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +84,8 @@ def clean_run(request, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("INTERNAL_ERRORS_FILE", str(errors))
     if support.SIMULATOR:
         support.SIMULATOR.profile(request.config.getoption("--simulate"))
+    if support.USES_A_GPU:  # many tests compare two runs bit by bit
+        torch.use_deterministic_algorithms(not request.node.get_closest_marker("usual_kernels"), warn_only=True)
     before = support.attachments()
     with np.errstate(all="raise"):  # as a user who hunts a NaN may have set it
         yield

@@ -18,7 +18,7 @@ def fsdp(module):
     return OnCpu(auto_wrap_policy={nn.Linear}, state_dict_type="sharded")  # a full one crashes on the CPU
 
 
-def fsdp2(module):
+def fsdp2(module, ranks=2):
     from torch.distributed.fsdp import fully_shard
 
     def configure_model():
@@ -27,7 +27,7 @@ def fsdp2(module):
                 fully_shard(layer, mesh=module.device_mesh["data_parallel"])
 
     module.configure_model = configure_model
-    return strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    return strategies.ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
 
 
 def tensor_parallel(module):

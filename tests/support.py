@@ -34,9 +34,20 @@ QUIET = {
 SIMULATOR = None
 """Under `pytest --simulate`, the module of the simulated accelerator, on which every Trainer then trains."""
 
+USES_A_GPU = False
+"""Under `pytest --gpu`, every Trainer trains on the first CUDA device."""
+
 
 def device():
-    return SIMULATOR.DEVICE if SIMULATOR else torch.device("cpu")
+    return SIMULATOR.DEVICE if SIMULATOR else torch.device("cuda:0" if USES_A_GPU else "cpu")
+
+
+def on_the_device(**settings):
+    """Arguments for a Trainer, with those added that make it train on `device()`."""
+    if SIMULATOR:
+        mixed = settings.pop("precision") if settings.get("precision", "").endswith("-mixed") else None
+        return {**settings, **SIMULATOR.trainer_arguments(mixed)}
+    return {**settings, "accelerator": "cuda", "devices": 1} if USES_A_GPU else {"accelerator": "cpu", **settings}
 
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -51,10 +62,7 @@ def scripted(module):
 def trainer_for(*callbacks, steps=30, **options):
     """One epoch has `steps` batches, up to 40."""
     settings = {**QUIET, "max_epochs": 1, "limit_train_batches": steps, **options}
-    if SIMULATOR:
-        mixed = settings.pop("precision") if settings.get("precision", "").endswith("-mixed") else None
-        settings.update(SIMULATOR.trainer_arguments(mixed))
-    return L.Trainer(callbacks=list(callbacks), **settings)
+    return L.Trainer(callbacks=list(callbacks), **on_the_device(**settings))
 
 
 def fit(module, watch=None, *others, **options):
@@ -94,8 +102,8 @@ def only_fault(watch):
 def digest(module):
     """A hash of the weights, the buffers and the random state."""
     summed = hashlib.sha256(torch.get_rng_state().numpy().tobytes())
-    if SIMULATOR:
-        summed.update(torch.sim.get_rng_state().numpy().tobytes())
+    if device().type != "cpu":
+        summed.update(getattr(torch, device().type).get_rng_state().numpy().tobytes())
     for value in module.state_dict().values():
         summed.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
     return summed.hexdigest()
@@ -257,17 +265,18 @@ def rendered(watch):
     return re.sub(r"(?<![\w.])\d+\.\d+(e[+-]?\d+)?|\d+e-0\d", "X", text)
 
 
-def check_snapshot(watch, snapshot):
+def check_snapshot(watch, request):
     """Call it last in a test. After a deliberate change, `pytest --snapshot-update` rewrites the snapshots."""
-    if SIMULATOR:  # it draws other numbers
+    if device().type != "cpu":  # it draws other numbers
         return
     if not torch.__version__.startswith("2.13"):
         pytest.skip("all but the snapshot has passed, which holds the numbers and names of torch 2.13")
-    assert rendered(watch) == snapshot
+    assert rendered(watch) == request.getfixturevalue("snapshot")
 
 
 def scaled(scale):
-    return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))}
+    kind = device().type
+    return {"plugins": MixedPrecision("16-mixed", kind, torch.amp.GradScaler(kind, init_scale=scale))}
 
 
 def diagnosed(module, loader=None, **options):

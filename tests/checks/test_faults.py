@@ -13,7 +13,7 @@ from lightning_gradwatch import GradWatch
 @pytest.mark.parametrize(
     ("model", "check", "subject", "says", "onset", "options"), FAULTS, ids=[f[0].__name__ for f in FAULTS]
 )
-def test_fault_is_explained(model, check, subject, says, onset, options, snapshot):
+def test_fault_is_explained(model, check, subject, says, onset, options, request):
     options = {"steps": 40, **options}
     trainer_for(**options).fit(plain := model())
     unwatched = digest(plain)
@@ -30,7 +30,7 @@ def test_fault_is_explained(model, check, subject, says, onset, options, snapsho
     lines, first = inspect.getsourcelines(model)
     marked = [first + at for at, line in enumerate(lines) if line.rstrip().endswith("# here")]
     assert ([finding.location.line] if finding.location else []) == marked
-    check_snapshot(watch, snapshot)
+    check_snapshot(watch, request)
 
 
 def test_the_rendered_finding(capsys):

@@ -12,7 +12,7 @@ from lightning_gradwatch import GradWatch
 
 
 @pytest.mark.parametrize(("model", "options"), HEALTHY)
-def test_no_alarm_and_no_change(model, options, snapshot):
+def test_no_alarm_and_no_change(model, options, request):
     options = {"steps": 40, **options}
     trainer_for(**options).fit(plain := model())
     unwatched = digest(plain)
@@ -21,7 +21,7 @@ def test_no_alarm_and_no_change(model, options, snapshot):
     assert faults(watch) == []
     assert len(watch.findings) <= 2
     assert digest(watched) == unwatched
-    check_snapshot(watch, snapshot)
+    check_snapshot(watch, request)
 
 
 @pytest.mark.parametrize("steps", [1, 3])

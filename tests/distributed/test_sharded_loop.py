@@ -8,33 +8,30 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from net import Net
-from support import faults
+from support import device, faults
 from torch import nn
 
 from lightning_gradwatch import watch
 
 fsdp = pytest.importorskip("torch.distributed.fsdp")
-pytestmark = pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="this torch has no FSDP2")
+pytestmark = [
+    pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="this torch has no FSDP2"),
+    pytest.mark.not_simulated("process group"),
+    pytest.mark.usefixtures("one_rank"),
+]
 BATCHES = list(Net().train_dataloader())
-
-
-@pytest.fixture(autouse=True)
-def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def train(*, is_sharded, has_scaler, fused=False, clip=0.0, steps=3, nan_from=1000):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).to(device())
     if is_sharded:
-        fsdp.fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (1,)))
+        fsdp.fully_shard(model, mesh=dist.device_mesh.init_device_mesh(device().type, (1,)))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=fused)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, enabled=has_scaler)
+    scaler = torch.amp.GradScaler(device().type, init_scale=1024.0, enabled=has_scaler)
     with watch(model, report="out") as watched:
         for step in range(steps):
-            x, y = BATCHES[step % len(BATCHES)]
+            x, y = (part.to(device()) for part in BATCHES[step % len(BATCHES)])
             optimizer.zero_grad()
             scaler.scale(F.mse_loss(model(x), y) * (torch.nan if step >= nan_from else 1)).backward()
             if clip:

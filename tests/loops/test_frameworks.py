@@ -10,7 +10,7 @@ import torch
 from faulty_models import FAULTS, RunsAwayDownwards, TimesZero  # clipping keeps the second from running away
 from healthy_models import HEALTHY
 from net import Net
-from support import Cut, faults
+from support import Cut, device, faults
 from torch import nn
 
 from lightning_gradwatch import watch
@@ -25,7 +25,8 @@ class Task(nn.Module):
         super().__init__()
         self.step = 0
         self.module = type(make.__name__, (make,), {"global_step": property(lambda _: self.step)})()
-        self.batches = list(self.module.train_dataloader())[:STEPS]
+        self.batches = [[part.to(device()) for part in batch] for batch in self.module.train_dataloader()][:STEPS]
+        self.module.to(device())
         self.optimizer = self.module.configure_optimizers()
         self.optimizer.register_step_post_hook(lambda *_: setattr(self, "step", self.step + 1))
 
@@ -44,7 +45,7 @@ def plain(task):
 
 
 def fabric(task):
-    runner, norms = L.Fabric(accelerator="cpu"), []
+    runner, norms = L.Fabric(accelerator=device().type, devices=1), []
     model, optimizer = runner.setup(task, task.optimizer)
     for batch in task.batches:
         optimizer.zero_grad()
@@ -55,7 +56,8 @@ def fabric(task):
 
 
 def accelerate(task):
-    runner, norms = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    accelerator = pytest.importorskip("accelerate").Accelerator
+    runner, norms = accelerator(cpu=device().type == "cpu", gradient_accumulation_steps=2), []
     model, optimizer = runner.prepare(task, task.optimizer)
     for batch in (batch for batch in task.batches for _ in range(2)):
         with runner.accumulate(model):
@@ -72,7 +74,8 @@ def hugging_face(task):
     transformers = pytest.importorskip("transformers")
     arguments = transformers.TrainingArguments(
         "out",
-        use_cpu=True,
+        use_cpu=device().type == "cpu",
+        dataloader_pin_memory=False,
         report_to=[],
         save_strategy="no",
         disable_tqdm=True,
@@ -107,7 +110,8 @@ def needs_no_trainer(model, options):
     return not options and takes_a_batch and not any(word in source for word in words)
 
 
-LOOPS = pytest.mark.parametrize("loop", [plain, fabric, accelerate, hugging_face])
+ONLY_REAL = pytest.mark.not_simulated("place in Fabric or Accelerate")
+FRAMEWORKS = [pytest.param(loop, marks=ONLY_REAL) for loop in (fabric, accelerate, hugging_face)]
 HEALTHY_MODELS = [getattr(case, "values", case) for case in HEALTHY]
 
 
@@ -132,13 +136,13 @@ def test_a_healthy_model_is_quiet_in_a_plain_loop(model):
     assert not faults(watched(plain, model))
 
 
-@pytest.mark.parametrize("loop", [fabric, accelerate, hugging_face])
+@pytest.mark.parametrize("loop", FRAMEWORKS)
 @pytest.mark.parametrize(("model", "checks"), [(Net, []), (Cut, ["no_grad"]), (TimesZero, ["zero_grad"])])
 def test_the_other_loops_give_the_same_findings(loop, model, checks):
     assert [finding.check for finding in faults(watched(loop, model))] == checks
 
 
-@LOOPS
+@pytest.mark.parametrize("loop", [plain, *FRAMEWORKS])
 def test_the_norms_are_the_frameworks_own_from_before_clipping(loop):
     task = Task(Net)
     with watch(task, report="report"):

@@ -65,7 +65,7 @@ class Fragile(Net):
 def frozen(value):
     """The bits of all the tensors in nested containers."""
     if isinstance(value, torch.Tensor):
-        return (value.to_local() if hasattr(value, "to_local") else value).detach().numpy().tobytes()
+        return (value.to_local() if hasattr(value, "to_local") else value).numpy(force=True).tobytes()
     return [frozen(part) for part in (value.values() if isinstance(value, dict) else value)]
 
 
@@ -266,7 +266,7 @@ def captured(module=None, **options):
 def test_a_captured_step_is_replayed_with_its_line(options):
     path = captured(trained := Fragile(), **options)
     content = torch.load(path, weights_only=True)
-    assert torch.equal(content["weights"]["head.weight"], trained.head.weight)
+    assert torch.equal(content["weights"]["head.weight"].cpu(), trained.head.weight.cpu())
     assert len(content["batches"]) == options.get("accumulate_grad_batches", 1)
     assert path.stat().st_size < 20_000 * (1 + len(content["batches"]))
     before, random_state = frozen((fresh := Fragile()).state_dict()), torch.get_rng_state()
@@ -357,6 +357,7 @@ def on_one_rank(model, strategy, options):
     return faults(callback), stood_still(module)
 
 
+@pytest.mark.processes
 def test_a_nan_on_one_rank_of_two():
     results = on_two_ranks(on_one_rank, Fragile, "ddp", {"skip_nonfinite": True, "capture": True})
     for (finding,), still in results:
@@ -367,6 +368,7 @@ def test_a_nan_on_one_rank_of_two():
     assert replay(path, Fragile(rank=0))[0].location.source == LINE
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("model", "rank_is_known"), [(Gathering, True), (Reducing, False)])
 def test_a_step_with_collectives_is_not_replayed(model, rank_is_known):
     for (finding,), _ in on_two_ranks(on_one_rank, model, "ddp", {"strict": True}):
@@ -377,6 +379,7 @@ def test_a_step_with_collectives_is_not_replayed(model, rank_is_known):
 
 
 @NEW
+@pytest.mark.processes
 @pytest.mark.parametrize("strategy", [sharding.fsdp, sharding.fsdp2])
 def test_skipping_and_capturing_under_sharding(strategy):
     for (finding,), still in on_two_ranks(on_one_rank, Fragile, strategy, {"skip_nonfinite": True, "capture": True}):

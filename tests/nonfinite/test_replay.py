@@ -69,7 +69,7 @@ STATES = {
     ),
     "torchscript": (
         lambda: scripted(nn.BatchNorm1d(2, affine=False)),
-        lambda norm: (norm(torch.eye(2)), norm.running_mean.sum().item())[1],
+        lambda norm: (norm(torch.eye(2).to(norm.running_mean)), norm.running_mean.sum().item())[1],
     ),
     "iterator": (itertools.count, next),
     "deep containers": (
@@ -85,7 +85,7 @@ STATES = {
     ),
     "batch norm": (
         lambda: nn.BatchNorm1d(2, affine=False),
-        lambda norm: (norm(torch.eye(2)), norm.running_mean.sum().item())[1],
+        lambda norm: (norm(torch.eye(2).to(norm.running_mean)), norm.running_mean.sum().item())[1],
     ),
     "metric": (torchmetrics.SumMetric, lambda metric: (metric(1.0), metric.compute().item())[1]),
 }
@@ -172,6 +172,7 @@ def test_the_real_gradients_and_version_counters_are_untouched():
     assert only_fault(fit(Checking(5), GradWatch(ignore="not_updated", explain="replay"), steps=7)).location
 
 
+@pytest.mark.not_simulated("GRU")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_layers_with_unusual_state(reentrant):
     class Unusual(NanAt):

@@ -47,7 +47,7 @@ def suspects(module):
             "a whole row of `softmax` is masked",
         ),
         (
-            lambda h, rows: F.cross_entropy(h, torch.where(rows & (torch.arange(16) > 0), 1, -100)) * h.sum(),
+            lambda h, rows: F.cross_entropy(h, torch.where(rows & (torch.arange(16).to(h) > 0), 1, -100)) * h.sum(),
             "`cross_entropy` ignores every target of the batch",
         ),
     ],
@@ -62,8 +62,8 @@ def test_guarded_operations_are_left_out():
         total += h.sum() / rows.sum().clamp(min=1)
         total += (h.square().sum() + 1e-8).sqrt().log()
         total += h.tanh().clamp(-0.99, 0.99).acos().sum()
-        total += h[:, :16].masked_fill(torch.ones(16, 16).triu(1).bool(), -torch.inf).softmax(1).square().sum()
-        total += (h / torch.full((32,), 3.0)).sum() / 7
+        total += h[:, :16].masked_fill(h.new_ones(16, 16).triu(1).bool(), -torch.inf).softmax(1).square().sum()
+        total += (h / h.new_full((32,), 3.0)).sum() / 7
         return 1e-3 * total + h.sum() / rows.sum()
 
     assert [line - term.__code__.co_firstlineno for line, _ in suspects(Fragile(term))] == [7]
