@@ -36,10 +36,11 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal --simulate cuda -m "not processes" $(ON_A_GPU)
 
 # It installs nothing, as a machine with a GPU has its own torch and may have no network.
+# The fits are timed even if a test fails, but not if the tests could not start.
 test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -m pytest $(GPU_TESTS) -n 4 -p no:syrupy -m "not processes" $(ON_A_GPU) tests/checks/test_faults.py tests/checks/test_healthy.py; \
-	passed=$$?; $(PYTHON) benchmarks/whole_fit.py $(GPU_FITS) --setups CSV --watchers GradWatch strict --rounds 2 && exit $$passed
+	status=$$?; [ $$status -le 1 ] && $(PYTHON) benchmarks/whole_fit.py $(GPU_FITS) --setups CSV --watchers GradWatch strict --rounds 2 && exit $$status
 
 test-deepspeed: $(READY)
 	$(BIN)/pip install --quiet ninja deepspeed==0.20.3

@@ -27,9 +27,9 @@ def noisy_classes(count):
     return inputs, (inputs @ torch.randn(64, CLASSES) + 4 * torch.randn(count, CLASSES)).argmax(1)
 
 
-def counting(count, length=256):
+def counting(count, length=256, vocabulary=50_000):
     """Sequences of tokens that count upwards, and the token that follows each."""
-    tokens = torch.randint(1000, (count, 1)) + torch.arange(length + 1)
+    tokens = torch.randint(vocabulary - length, (count, 1)) + torch.arange(length + 1)
     return tokens[:, :-1], tokens[:, 1:]
 
 

@@ -53,7 +53,7 @@ class SchedulerHistory:
     spent: int | None = None
     """The step since which the rate has been nearly 0."""
     had_a_metric: bool = False
-    moves: list[tuple[float, int]] = field(default_factory=list)
+    moves: list[tuple[int, int]] = field(default_factory=list)
     """The last three positions, each with the number of steps that the Trainer had been told to make by then."""
 
     def paces(self) -> list[float]:
@@ -155,7 +155,7 @@ def _update(seen: SchedulerHistory, scheduler: SchedulerState, step: int) -> Non
 def _note_the_move(seen: SchedulerHistory, scheduler: SchedulerState, step: int, epoch: int | None) -> None:
     due = {"step": step, "epoch": epoch}.get(scheduler.interval)
     if due is not None and not (seen.moves and seen.moves[-1][1] == scheduler.position):
-        seen.moves = [*seen.moves[-2:], (due // scheduler.frequency, scheduler.position)]
+        seen.moves = [*seen.moves[-2:], (int(due // scheduler.frequency), scheduler.position)]
 
 
 def _at_another_pace(schedule: Schedule, scheduler: SchedulerState, seen: SchedulerHistory) -> Suspicion | None:

@@ -160,8 +160,9 @@ def test_a_checkpoint_of_0_2_0_opens_whole(offset):
     assert any(finding.check == "resume_mismatch" for finding in callback.findings) == (offset != 0.25)
 
 
-def test_a_checkpoint_of_0_3_0_opens_whole():
-    stored = stored_state(path := FIXTURES / "0.3.0/last.ckpt")
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_checkpoint_of_format_2_opens_whole(release):
+    stored = stored_state(path := FIXTURES / release / "last.ckpt")
     state = state_on_resuming(Validating, path, callback := GradWatch(skip_nonfinite=True))
     for key in ("names", "sizes", "tracks", "loss", "skipped_steps", "history"):
         assert json.dumps(state[key]) == json.dumps(stored[key]), key
@@ -172,7 +173,7 @@ def test_a_checkpoint_of_0_3_0_opens_whole():
     assert [(finding.check, finding.step, finding.message) for finding in callback.findings[: len(earlier)]] == earlier
 
 
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
 @pytest.mark.parametrize(
     ("name", "make"), [("capture_step8_rank0.pt", Skipping), ("capture_step3_rank0.pt", lambda: Root(4, 1))]
 )
@@ -189,7 +190,13 @@ def shape(value):
 
 
 @pytest.mark.parametrize(
-    ("name", "model"), [("report_1.json", Troubled), ("0.2.0/report.json", Skipping), ("0.3.0/report.json", Validating)]
+    ("name", "model"),
+    [
+        ("report_1.json", Troubled),
+        ("0.2.0/report.json", Skipping),
+        ("0.3.0/report.json", Validating),
+        ("0.4.0/report.json", Validating),
+    ],
 )
 def test_a_report_of_schema_1_opens_and_no_field_has_gone(name, model):
     stored = json.loads((FIXTURES / name).read_text())

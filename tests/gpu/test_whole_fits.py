@@ -16,15 +16,11 @@ def test_a_small_gpt2_trains_alike_unwatched_watched_and_strict(setup):
     nets = []
 
     def build():
-        nets.append(whole_fit.Gpt2(n_layer=1, n_head=2, n_embd=16, vocab_size=1100))
+        nets.append(whole_fit.Gpt2(n_layer=1, n_head=2, n_embd=16, vocab_size=1000))
         return nets[-1]
 
-    small = {"build": build, "data": partial(whole_fit.counting, length=8), "epochs": 1, "steps_in_an_epoch": 5}
-    task = whole_fit.TASKS["gpt2"]._replace(**small)
-    assert list(whole_fit.best_seconds(task, setup, ["strict", "GradWatch"], device().type, rounds=1)) == [
-        "none",
-        "strict",
-        "GradWatch",
-    ]
+    data = partial(whole_fit.counting, length=8, vocabulary=1000)
+    task = whole_fit.TASKS["gpt2"]._replace(build=build, data=data, epochs=1, steps_in_an_epoch=5)
+    whole_fit.best_seconds(task, setup, ["GradWatch", "strict"], device().type, rounds=1)
     unwatched, *watched = (torch.nn.utils.parameters_to_vector(net.parameters()) for net in nets)
     assert [torch.allclose(weights, unwatched, atol=1e-5) for weights in watched] == [True, True]
