@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .compat.packages import Callback
+from .compat.packages import Callback, join_loaded_packages
 from .engine.options import conflict, merge_options, resolve_options
 from .engine.redaction import redacted
 from .engine.watcher import Watcher
@@ -97,6 +97,7 @@ class _Monitor(HasHistory, Callback):
         self._configure(resolve_options(self._jobs, {name: given[name] for name in (*OPTIONS, "checks")}))
 
     def _configure(self, options: Options) -> None:
+        join_loaded_packages()
         self._options = options
         self._results = Results()
         self._session: Session | None = None
@@ -124,6 +125,10 @@ class _Monitor(HasHistory, Callback):
         bound = ("log", "log_dict", *_HOOKS_INSIDE_THE_STEP)
         kept = {name: value for name, value in vars(self).items() if name not in bound}
         return {**kept, "_session": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        join_loaded_packages()  # this may be a new process
+        vars(self).update(state)
 
     def state_dict(self) -> dict[str, Any]:
         return self._results.boundary.run("saving the state", lambda: redacted(self._results.state())) or {}

@@ -15,6 +15,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -58,8 +59,9 @@ def pytest_runtest_setup(item):
     model = getattr(item, "callspec", None) and item.callspec.params.get("model")
     if support.device().type != "cpu" and (reason := getattr(model, "only_on_the_cpu", "")):
         pytest.skip(reason)
-    if support.SIMULATOR and (marker := item.get_closest_marker("not_simulated")):
-        pytest.skip(f"the simulated accelerator has no {marker.args[0]}")
+    marker = item.get_closest_marker("not_simulated")
+    if support.SIMULATOR and (lacking := marker.args[0] if marker else getattr(model, "not_simulated", "")):
+        pytest.skip(f"the simulated accelerator has no {lacking}")
 
 
 @pytest.fixture

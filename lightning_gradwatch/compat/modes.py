@@ -5,8 +5,8 @@ from __future__ import annotations
 import dis
 import inspect
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
@@ -46,11 +46,28 @@ def stop_listening(holder: object, listener: Callable[[], None]) -> None:
     _ENTRY.release(holder)
 
 
-def eagerly() -> AbstractContextManager[Any]:
-    """While it lasts, compiled code runs uncompiled. Before torch 2.6, that holds only for what has not yet run."""
-    if hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return torch._dynamo.config.patch(disable=True)
+def _without_the_compiler(original: Function, callback: object) -> Any:
+    return original(None)
+
+
+# The first is torch 2.4's, and the second 2.5's. Their `config.disable` would leave code uncompiled for good.
+_SWITCHES = [
+    SharedPatch(f"torch._dynamo.eval_frame.{name}", _without_the_compiler)
+    for name in ("set_eval_frame", "_maybe_set_eval_frame")
+]
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """While it lasts, compiled code runs uncompiled."""
+    with ExitStack() as undo:
+        if hasattr(torch.compiler, "set_stance"):
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        else:
+            for switch in _SWITCHES:
+                switch.hold(undo)
+                undo.callback(switch.release, undo)
+        yield
 
 
 _DISPATCHER = handle_torch_function.__code__

@@ -36,7 +36,3 @@ else:
 
     class Callback(*(_loaded_callback_classes() or [import_module(PACKAGES[0]).Callback])):
         """Either package's Trainer and CLI take it for one of their own."""
-
-        def __new__(cls, *args, **kwargs):
-            join_loaded_packages()
-            return super().__new__(cls)

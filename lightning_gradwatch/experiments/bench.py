@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..compat import modes
 from ..compat import trainer as compat
 from ..compat.modules import buffers_of
+from ..compat.tensors import inside_custom_function
 from ..measure.blocks import sampling_stride
 from ..measure.readable import holds_values
 from ..naming import is_a
@@ -95,6 +96,8 @@ class Run(TorchFunctionMode):
         if key not in self._keep and key not in self._held:
             return result
         self.kept[key] = self._held.get(key, result)
+        if key not in self._held and inside_custom_function():
+            return result  # it may be blank, for a kernel that torch cannot see to fill
         return calls.map_leaves(self.kept[key], Tensor, Tensor.clone)  # the step may write to it
 
     def _sample(self, key: Key, result: Any) -> None:

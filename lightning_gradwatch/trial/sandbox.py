@@ -25,6 +25,7 @@ from ..naming import is_a, text_digest
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
+_LIGHTNINGS_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _VALIDATION_BATCHES = 16
 _LEFT_OUT = ("Checkpoint", "ProgressBar", "ModelSummary", "EarlyStopping", "SaveConfigCallback", "_Monitor")
 """These callbacks would write files, print, or end the fit, and take no part in the training."""
@@ -188,6 +189,7 @@ def _quietly() -> Iterator[None]:
     """Lightning introduces itself for every Trainer, and `GRADWATCH` would attach itself to each."""
     with ExitStack() as undo, warnings.catch_warnings(), patch.dict(os.environ, GRADWATCH="0"):
         warnings.filterwarnings("ignore", module=r"(lightning|pytorch_lightning|torch)\.")
-        undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(max(logging.INFO, logging.root.manager.disable))
+        for logger in map(logging.getLogger, _LIGHTNINGS_LOGGERS):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
         yield

@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 
 from lightning_gradwatch.compat import distributed, hooks, modes, modules, private, tensors
 from lightning_gradwatch.compat import trainer as of_trainer
+from lightning_gradwatch.compat.modes import eagerly
 
 
 def test_tensors():
@@ -200,3 +201,19 @@ def add_up_in_a_private_group():
 
 def test_a_private_gloo_group():
     assert on_two_ranks(add_up_in_a_private_group) == [(3.0, 0)] * 2
+
+
+def test_code_that_has_run_eagerly_is_compiled_afterwards_and_the_reverse():
+    graphs, runs = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x.sin() + 1, backend=backend)
+    for _ in range(2):
+        with eagerly():
+            compiled(torch.ones(2))
+        compiled(torch.ones(2))
+    assert (len(graphs), len(runs)) == (1, 2)

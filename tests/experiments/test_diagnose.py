@@ -1,4 +1,5 @@
 import json
+import logging
 import random
 import re
 import subprocess
@@ -207,3 +208,14 @@ def test_a_batch_that_cannot_be_copied():
 
     found, lines = diagnosed(WithLock)
     assert (found, {line[:28] for line in lines.values()}) == ([], {"not run: it raised TypeError"})
+
+
+def test_the_traceback_of_an_experiment_is_logged(caplog, monkeypatch):
+    class OnlyFloat32(Net):
+        def forward(self, x):
+            assert x.dtype is torch.float32, "no kernel for that"
+            return super().forward(x)
+
+    monkeypatch.setattr(logging.getLogger("lightning_gradwatch"), "propagate", True)
+    diagnosed(OnlyFloat32())
+    assert "AssertionError: no kernel for that" in caplog.text

@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -103,3 +105,18 @@ def test_a_weight_of_the_loss_may_come_from_item():
             return loss / (1 + loss.item())
 
     assert diagnosed(Balanced())[0] == []
+
+
+@pytest.mark.parametrize("blank", [torch.zeros_like, torch.empty_like])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_kernel_that_writes_through_a_pointer(is_right, blank):
+    def sine(x):  # as Triton does it
+        result = blank(x := x.contiguous())
+        with torch._C.DisableTorchFunction():
+            values = x.sin()
+            ctypes.memmove(result.data_ptr(), values.data_ptr(), values.nbytes)
+        return result
+
+    kernel = function("Kernel", sine, torch.cos if is_right else torch.sin)
+    line = diagnosed(Through(kernel))[1]["wrong_gradient"]
+    assert line == ("passed: 6 tensors agree with finite differences" if is_right else "failed")

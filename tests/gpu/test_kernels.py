@@ -3,8 +3,7 @@
 import lightning as L
 import pytest
 import torch
-from healthy_models import Checkpointed
-from net import Net
+from net import Net, Validated
 from support import QUIET, Cut, NanAt, both, faults, fit, only_fault
 
 from lightning_gradwatch import GradWatch
@@ -12,7 +11,7 @@ from lightning_gradwatch import GradWatch
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_a_healthy_run_is_quiet_and_unchanged(precision):
-    assert faults(both(Checkpointed, GradWatch(histograms=True), precision=precision)[2]) == []
+    assert faults(both(Validated, GradWatch(histograms=True), precision=precision)[2]) == []
 
 
 @pytest.mark.parametrize(("model", "explain", "source"), [(Cut, True, "detach"), (lambda: NanAt(9), "replay", "sqrt")])

@@ -1,4 +1,4 @@
-"""A Trainer under DDP and FSDP2, over NCCL on a GPU. The side group over gloo needs a second rank, and is not used."""
+"""A Trainer under DDP and FSDP2, over NCCL on a GPU."""
 
 import pytest
 import sharding
@@ -8,6 +8,7 @@ from net import Net
 from support import Cut, NanAt, faults, fit, only_fault
 
 from lightning_gradwatch import GradWatch, GradWatchError
+from lightning_gradwatch.distributed import ranks
 
 
 def ddp(module):
@@ -23,6 +24,12 @@ pytestmark = [
     pytest.mark.usefixtures("one_rank"),
     pytest.mark.parametrize("strategy", [ddp, pytest.param(fsdp2, marks=sharding.NEW)]),
 ]
+
+
+@pytest.fixture(autouse=True, params=["a side group over gloo", "the run's own group"])
+def route_of_the_watchers_collectives(request, monkeypatch):
+    if request.param == "the run's own group":  # as with hundreds of ranks
+        monkeypatch.setattr(ranks, "_MAX_RANKS_FOR_GLOO", 0)
 
 
 def fit_under(strategy, module, watch=None):

@@ -1,4 +1,7 @@
-"""On an ordinary step the host never waits for the device. On CUDA, torch itself raises if it does."""
+"""On an ordinary step the host never waits for the device. On CUDA, torch itself raises if it does.
+
+torch does not count the wait for an event. Only the simulator notices one that leaves the device idle.
+"""
 
 import lightning as L
 import pytest

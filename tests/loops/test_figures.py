@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from net import Net
-from support import MemoryLogger, faults
+from support import MemoryLogger, device, faults
 from torch import nn
 
 from lightning_gradwatch import GradWatchError, watch
 
-BATCHES = list(Net().train_dataloader())
+BATCHES = [[part.to(device()) for part in batch] for batch in Net().train_dataloader()]
 
 
 def curve(name):
@@ -24,7 +24,7 @@ def total_norm(model):
 
 def run(backward=torch.Tensor.backward, edit=lambda params: None, steps=25, **options):
     """Returns the watch, and the true losses and norms."""
-    model, losses, norms = Net(), [], []
+    model, losses, norms = Net().to(device()), [], []
     optimizer = model.configure_optimizers()
     with watch(model, report="out", **options) as watched:
         for batch in BATCHES[:steps]:
@@ -45,7 +45,7 @@ def overwritten(loss):
 @pytest.mark.parametrize(
     "backward",
     [
-        lambda loss: (-loss).backward(torch.tensor(-1.0)),
+        lambda loss: (-loss).backward(loss.new_tensor(-1.0)),
         lambda loss: torch.autograd.backward([0.1 * loss, 0.9 * loss]),
         lambda loss: [(loss / 2).backward(retain_graph=True) for _ in range(2)],
         overwritten,
@@ -60,7 +60,7 @@ def test_the_loss(backward):
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("factor", [1000, torch.nan])
 def test_a_batch_that_the_loop_skips_does_not_count(factor, set_to_none):
-    model, losses = Net(), []
+    model, losses = Net().to(device()), []
     optimizer = model.configure_optimizers()
     with watch(model, report="out") as watched:
         for number, batch in enumerate(BATCHES):
@@ -96,7 +96,7 @@ def test_norms_statistics_and_histograms_are_from_before_any_clipping(clip):
 
 
 def test_gradients_that_are_merged_from_several_passes_are_read_at_the_update():
-    model, norms = Net(), []
+    model, norms = Net().to(device()), []
     optimizer = model.configure_optimizers()
     with watch(model, report="out"):
         for batch in BATCHES[:10]:

@@ -175,7 +175,7 @@ class Deadlock(Between):
 
 @fault("vanishing_grad", "encoder", "`tanh`")
 class Saturated(Between):
-    only_on_the_cpu = "it needs float64"
+    not_simulated = "float64 when it plays MPS"
 
     def change(self, h):
         return torch.tanh(h.double() / 100 + 12).float()  # here
@@ -183,6 +183,8 @@ class Saturated(Between):
 
 @fault("vanishing_grad", "encoder", "does not depend")
 class NormOfOneValue(Net):
+    only_on_the_cpu = "it needs the rounding noise of that kernel"
+
     def __init__(self):
         super().__init__()
         self.norm = nn.LayerNorm(1)

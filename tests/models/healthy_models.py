@@ -378,7 +378,7 @@ class Lazy(Through):
 
 @healthy
 class FrozenTransformerOnItsFastPath(Net):
-    only_on_the_cpu = "the simulated accelerator has no nested tensors"
+    not_simulated = "nested tensors"
 
     def __init__(self):
         super().__init__()
@@ -386,7 +386,7 @@ class FrozenTransformerOnItsFastPath(Net):
         self.context = nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)
 
     def forward(self, x):
-        padding = torch.tensor([False, True]).expand(len(x), 2)
+        padding = torch.tensor([False, True], device=x.device).expand(len(x), 2)
         return super().forward(F.pad(self.context(x.view(-1, 2, 4), src_key_padding_mask=padding).flatten(1), (0, 0)))
 
 

@@ -21,6 +21,7 @@ from support import (
     TwoOptimizers,
     Unused,
     both,
+    device,
     faults,
     fit,
     only_fault,
@@ -223,12 +224,12 @@ def test_setups_in_which_it_cannot_be_kept_are_refused():
 
 
 def plain_loop(model, loss_of=torch.Tensor.mean, **options):
-    optimizer, states = torch.optim.AdamW(model.parameters()), []
+    optimizer, states = torch.optim.AdamW(model.to(device()).parameters()), []
     with watch(model, optimizer, **options) as watched:
         for step in range(6):
             states.append(frozen([dict(model.named_parameters()), optimizer.state_dict()["state"]]))
             optimizer.zero_grad()
-            result = model(torch.randn(4, 8), scale=float(step != 4))
+            result = model(torch.randn(4, 8).to(device()), scale=float(step != 4))
             (loss_of(result) if step == 4 else result.mean()).backward()
             optimizer.step()
         pickle.dumps(copy.deepcopy(model))  # its hooks must not stand in the way

@@ -288,6 +288,7 @@ def test_a_nan_under_accumulation(width, bad_batch, found):
     assert ".sqrt()" in finding.location.source if found else "was not kept" in finding.help
 
 
+@pytest.mark.processes
 def test_strict_mode_stops_a_nan_although_the_replay_runs_out_of_memory():
     code = """
         import resource

@@ -158,6 +158,8 @@ def test_testing_an_earlier_checkpoint_keeps_what_the_fit_found():
     trainer.fit(module := Tested())
     trainer.test(module, module.train_dataloader(), ckpt_path="epoch=0.ckpt", verbose=False)
     assert [finding.check for finding in callback.findings] == ["nonfinite_grad"]
+    if L.__version__.startswith("2.2."):
+        pytest.skip("the rest needs a Lightning that restores callbacks for `test` too")
     # A callback that has seen no fit shows what each checkpoint holds.
     trainer = trainer_for(callback := GradWatch())
     for epoch, count in ((2, 1), (0, 0)):
