@@ -70,13 +70,15 @@ def test_a_fit_that_crashes():
     assert (finding.check, set(lines.values())) == ("no_grad", {"not run: the watched fit has failed"})
 
 
-def test_an_experiment_that_raises_costs_only_itself():
+def test_an_experiment_that_raises_costs_only_itself_and_logs_its_traceback(caplog, monkeypatch):
     class OnlyFloat32(Net):
         def forward(self, x):
             assert self.head.weight.dtype is torch.float32, "no kernel for that"
             return super().forward(x)
 
+    monkeypatch.setattr(logging.getLogger("lightning_gradwatch"), "propagate", True)
     found, lines = diagnosed(OnlyFloat32)
+    assert "AssertionError: no kernel for that" in caplog.text
     assert (found, lines.pop("wrong_gradient")) == ([], "not run: it raised AssertionError: no kernel for that")
     assert sum(line.startswith("passed") for line in lines.values()) == 3
 
@@ -208,14 +210,3 @@ def test_a_batch_that_cannot_be_copied():
 
     found, lines = diagnosed(WithLock)
     assert (found, {line[:28] for line in lines.values()}) == ([], {"not run: it raised TypeError"})
-
-
-def test_the_traceback_of_an_experiment_is_logged(caplog, monkeypatch):
-    class OnlyFloat32(Net):
-        def forward(self, x):
-            assert x.dtype is torch.float32, "no kernel for that"
-            return super().forward(x)
-
-    monkeypatch.setattr(logging.getLogger("lightning_gradwatch"), "propagate", True)
-    diagnosed(OnlyFloat32())
-    assert "AssertionError: no kernel for that" in caplog.text

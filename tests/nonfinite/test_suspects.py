@@ -38,7 +38,7 @@ def suspects(module):
         (lambda h, rows: (h[:, 0].square() * rows).pow(0.3).sum(), "`pow` gets 0 or less"),
         (lambda h, rows: (h[:, 0].sigmoid() * rows).log().sum(), "`log` gets 0 or less"),
         (
-            lambda h, rows: (1 - h[:, 0].sigmoid() * rows).clamp(-1, 1).acos().sum(),
+            lambda h, rows: (1 - h[:, 0].sigmoid() * rows).clamp(-2, 2).acos().sum(),
             "the input of `acos` reaches -1 or 1",
         ),
         (lambda h, rows: h[rows].square().mean() * h.sum(), "`mean` gets an empty selection"),
