@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 SIMULATED := $(addprefix tests/,measure/test_devices.py measure/test_statistics.py checks/test_faults.py checks/test_healthy.py)
 # What `make test-gpu` runs, apart from the faulty and healthy models.
-ON_A_GPU := $(addprefix tests/,gpu nonfinite loops trainer/test_precision.py distributed/test_sharded_loop.py)
+ON_A_GPU := $(addprefix tests/,gpu measure/test_gpu.py nonfinite loops trainer/test_precision.py distributed/test_sharded_loop.py)
 GPU_TESTS := --gpu
 GPU_FITS := --device cuda --models gpt2
 QUICK := $(addprefix tests/,checks ledger observe measure loops options trace test_own_checks.py project/test_architecture.py project/test_check_pages.py)
