@@ -45,8 +45,13 @@ def in_place_of_fit(trainer, model, train_dataloaders=None, val_dataloaders=None
     kind, _, fit = real(trainer)
     callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Record)]
     settings = {"max_epochs": None, **trainer.arguments, "callbacks": callbacks}
+    data = datamodule if train_dataloaders is None else train_dataloaders
+    if val_dataloaders is not None:  # `diagnose` takes two loaders as a data module
+        loaders = {"train_dataloader": lambda _: train_dataloaders, "val_dataloader": lambda _: val_dataloaders}
+        package = lightning if kind is lightning.Trainer else pytorch_lightning
+        data = type("Loaders", (package.LightningDataModule,), loaders)()
     with patch.object(kind, "fit", fit):
-        raise Diagnosed(diagnose(lambda: deepcopy(model), train_dataloaders or datamodule, trainer_options=settings))
+        raise Diagnosed(diagnose(lambda: deepcopy(model), data, trainer_options=settings))
 
 
 def run(train):
