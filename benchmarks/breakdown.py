@@ -1,4 +1,4 @@
-"""Prints where GradWatch's time and memory go, as the Markdown tables of docs/overhead.md. It needs Linux."""
+"""Prints where GradWatch's time and memory go, as Markdown tables. It needs Linux."""
 
 import os
 import subprocess

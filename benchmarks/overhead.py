@@ -1,4 +1,4 @@
-"""Prints what each watcher adds to a training step, as the Markdown tables of docs/overhead.md."""
+"""Prints what each watcher adds to a training step, as Markdown tables."""
 
 import argparse
 import gc
@@ -49,7 +49,9 @@ class Clock(L.Callback):
 
 def milliseconds(build, watcher, period, device):
     """For each step, its whole time and its time outside forward, backward and the optimizer's update."""
+    gc.unfreeze()
     gc.collect()
+    gc.freeze()  # one full collection of the libraries' objects would outweigh the few steps that are timed
     torch.manual_seed(0)
     module, clock = models.Timed(*build(), models.Stopwatch(device)), Clock()
     batches = torch.utils.data.DataLoader([module.sample() for _ in range(3 * period + 2)], batch_size=None)
